@@ -1,0 +1,3 @@
+from gradloc._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,28 @@
+"""The `gradloc` command. Each subcommand's module loads only when it is run, which keeps start-up short."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from gradloc._version import __version__
+
+# Each module has `main(argv) -> int`.
+_COMMANDS = {
+    "show": ("gradloc._report.show", "list a run's spikes in the terminal"),
+    "report": ("gradloc._report.page", "write a run's spikes to one HTML page"),
+    "apply": ("gradloc._patching.command", "apply the patch to verl 0.7.0"),
+    "prepare-data": ("gradloc._prepare_data", "turn questions and answers into verl's data files"),
+    "demo": ("gradloc._demo.command", "plant a fault in a real GRPO run on CPU, and find it"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="gradloc", description="Trace gradient-norm spikes to their tokens.")
+    parser.add_argument("--version", action="version", version=f"gradloc {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(arguments[:1]).command
+    return int(import_module(_COMMANDS[command][0]).main(arguments[1:]))

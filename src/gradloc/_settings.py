@@ -1,0 +1,107 @@
+"""GradLoc's settings, with the same names on every host."""
+
+import difflib
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What to watch for and what to do about it. docs/settings.md describes each field.
+
+    Raises:
+        ValueError: naming every bad value at once.
+    """
+
+    grad_norm_threshold: float | str | None = None
+    bisect_budget_steps: int = 128
+    bisect_dump_dir: str | os.PathLike[str] = "bisect_dump"
+    spike_detection: bool | None = None
+    search: str = "guided"
+    on_spike: str = "report"
+    max_culprits: int = 16
+    max_sequences: int = 4
+    auto_warmup_steps: int = 16
+    always_search: int = 8
+    max_time_share: float = 0.1
+    max_disk_mb: float = 1024
+    step_size_pass: bool = False
+    layer_clip: bool = False
+    layer_clip_alpha: float = 3.0
+    layer_clip_decay: float | None = 0.95
+    layer_clip_warmup_steps: int = 10
+    layer_clip_published: bool = False
+
+    def __post_init__(self) -> None:
+        problems = [
+            f"{name}={getattr(self, name)!r}: set it to {wanted}"
+            for name, (valid, wanted) in _RULES.items()
+            if not valid(getattr(self, name))
+        ]
+        if self.on_spike in ("drop", "skip", "stop") and self.spike_detection is None and not self._detects:
+            problems.append(f"on_spike={self.on_spike} needs spike detection: set grad_norm_threshold=auto or a number")
+        if problems:
+            raise ValueError("GradLoc cannot start with these settings:\n  " + "\n  ".join(problems))
+
+    @property
+    def _detects(self) -> bool:
+        return self.grad_norm_threshold is not None if self.spike_detection is None else self.spike_detection
+
+
+def settings_from(values: Mapping[str, Any]) -> Settings:
+    """Build settings from a host's configuration, with a clear error for a misspelt key."""
+    known = [field.name for field in fields(Settings)]
+    for key in values:
+        if key not in known:
+            near = difflib.get_close_matches(key, known, n=1)
+            cure = f"Did you mean {near[0]}?" if near else f"The settings are {', '.join(known)}."
+            raise ValueError(f"GradLoc has no setting {key!r}. {cure}")
+    return Settings(**values)
+
+
+def _number(value: Any, above: float = 0, most: float = math.inf) -> bool:
+    real = isinstance(value, int | float) and not isinstance(value, bool)
+    return real and math.isfinite(value) and above < value <= most
+
+
+_Rule = tuple[Callable[[Any], bool], str]
+_FLAG: _Rule = (lambda value: isinstance(value, bool), "True or False")
+
+
+def _count(least: int) -> _Rule:
+    return lambda value: isinstance(value, int) and _number(value, least - 1), f"a whole number, {least} or more"
+
+
+def _choice(*options: str) -> _Rule:
+    return lambda value: value in options, "one of " + ", ".join(options)
+
+
+_RULES: dict[str, _Rule] = {
+    "grad_norm_threshold": (lambda value: value in (None, "auto") or _number(value), "a positive number, auto or null"),
+    "bisect_budget_steps": _count(0),
+    "bisect_dump_dir": (
+        lambda value: isinstance(value, str | os.PathLike) and value != "" and "://" not in str(value),
+        "the path of a local folder",
+    ),
+    "spike_detection": (lambda value: value is None or isinstance(value, bool), "True, False or null"),
+    "search": _choice("guided", "bisect"),
+    "on_spike": _choice("report", "drop", "skip", "stop"),
+    "max_culprits": _count(1),
+    "max_sequences": _count(0),
+    "auto_warmup_steps": _count(3),
+    "always_search": _count(0),
+    "max_time_share": (lambda value: _number(value, most=1), "a number above 0 and at most 1"),
+    "max_disk_mb": (_number, "a positive number"),
+    "step_size_pass": _FLAG,
+    "layer_clip": _FLAG,
+    "layer_clip_alpha": (lambda value: _number(value, above=1), "a number above 1"),
+    "layer_clip_decay": (
+        lambda value: value is None or (_number(value) and value < 1),
+        "a number between 0 and 1, or null for the cumulative average",
+    ),
+    "layer_clip_warmup_steps": _count(1),
+    "layer_clip_published": _FLAG,
+}
