@@ -1,0 +1,78 @@
+"""`gradloc apply` and `apply_patch.py`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from . import PINNED_VERSION, PatchError, checksum, checksum_beside, download, fail, shipped_patch, tree
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        fail(f"{message}; see --help")
+        sys.exit(2)
+
+
+def main(argv: Sequence[str], prog: str = "gradloc apply") -> int:
+    parser = _Parser(prog=prog, description=f"Apply GradLoc's patch to verl {PINNED_VERSION}.", allow_abbrev=False)
+    add = parser.add_argument
+    add("--repo", required=True, metavar="DIR", help="a verl checkout, an unpacked wheel or site-packages")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--patch-file", metavar="F", help="a patch to use instead of the shipped one")
+    source.add_argument("--patch-url", metavar="U", help="download the patch")
+    add("--patch-sha256", action="append", default=[], metavar="HEX", help="the patch's checksum")
+    add("--sha256-file", action="append", default=[], metavar="PATH_OR_URL", help="a file that gives the checksum")
+    add("--force", action="store_true", help="skip the check that the files are those of the base")
+    add("--no-verify", action="store_true", help="accept a patch with no checksum; any that you give must still match")
+    add("--check", action="store_true", help="say what would happen, and change nothing")
+    add("--reverse", action="store_true", help="take the patch out")
+    options = parser.parse_args(argv)
+    if "" in (options.repo, options.patch_file, options.patch_url, *options.sha256_file):
+        parser.error("a path or URL is empty")
+    try:
+        patch = _verified_patch(options)
+        print(tree.update(Path(options.repo), patch, reverse=options.reverse, force=options.force, check=options.check))
+    except PatchError as error:
+        return fail(error)
+    except OSError as error:
+        return fail(f"{error}; nothing was changed")
+    return 0
+
+
+def _verified_patch(options: argparse.Namespace) -> bytes:
+    file = None
+    if options.patch_url:
+        patch, name = download.fetch(options.patch_url), download.redacted(options.patch_url).rpartition("/")[2]
+    else:
+        file = Path(options.patch_file).expanduser() if options.patch_file else shipped_patch()
+        patch, name = file.read_bytes(), file.name
+
+    for digest in options.patch_sha256:
+        checksum.verify(patch, name, digest, "--patch-sha256")
+    for place in options.sha256_file:
+        if download.is_url(place):
+            checksum.verify(patch, name, checksum.decode(download.fetch(place)), download.redacted(place))
+        else:
+            verify_with_file(patch, name, Path(place).expanduser())
+    if options.patch_sha256 or options.sha256_file or options.no_verify:
+        return patch
+
+    if file and checksum_beside(file).is_file():
+        verify_with_file(patch, name, checksum_beside(file))
+        return patch
+    try:
+        verify_with_file(patch, name, checksum_beside(shipped_patch()))
+    except (PatchError, FileNotFoundError):
+        raise PatchError(
+            f"{name} has no checksum, and the shipped sha256 does not vouch for it; "
+            "pass --patch-sha256 or --sha256-file, or --no-verify to go without"
+        ) from None
+    return patch
+
+
+def verify_with_file(patch: bytes, name: str, listing: Path) -> None:
+    checksum.verify(patch, name, checksum.decode(listing.read_bytes()), str(listing))
