@@ -1,0 +1,182 @@
+"""Metrics from added sums, against the same quantities computed directly on the whole batch."""
+
+import dataclasses
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from gradloc._batch import MicroBatch
+from gradloc._health import Health, groups
+
+QUIET = {"grad_norm": 0.5, "grad_clip": 1.0, "spike": False, "action": "none"}
+OPTIONAL = [field.name for field in dataclasses.fields(MicroBatch) if field.default is None]
+
+
+def make_batch(prompts=6, group=8, width=12):
+    torch.manual_seed(0)
+    rows = prompts * group
+    mask = torch.arange(width) < torch.randint(2, width + 1, (rows, 1))
+    old = -4 * torch.rand(rows, width)
+    rewards = (torch.rand(prompts, group) < 0.5).float()
+    rewards[0] = 0.1
+    advantages = (rewards - rewards.mean(1, keepdim=True)).view(-1, 1) * mask
+    batch = MicroBatch(
+        input_ids=torch.zeros(rows, width + 3, dtype=torch.long),
+        attention_mask=torch.cat([torch.ones(rows, 3), mask], 1),
+        weights=mask / mask.sum(1, keepdim=True) / rows,
+        advantages=advantages,
+        old_log_probs=old,
+        rollout_log_probs=old + 0.2 * torch.randn(rows, width),
+        groups=[f"prompt-{row // group}" for row in range(rows)],
+        rewards=rewards.flatten(),
+    )
+    return batch, old + 0.7 * torch.randn(rows, width)
+
+
+def take(batch, log_probs, rows):
+    values = {name: value[rows] for name, value in vars(batch).items() if torch.is_tensor(value)}
+    return MicroBatch(**values, groups=[batch.groups[row] for row in rows]), log_probs[rows]
+
+
+def measure(*ranks, host=None):
+    health = Health()
+    health.update(sum(health.sums(seen, held_out=True) for seen in ranks).tolist(), **QUIET)
+    return {name.removeprefix("gradloc/"): value for name, value in health.finish(host or {})[0].items()}
+
+
+def test_token_metrics_equal_their_definitions():
+    batch, now = make_batch()
+    live = batch.weights > 0
+    old, weights = batch.old_log_probs[live].double(), batch.weights[live].double()
+    rho = (old - batch.rollout_log_probs[live]).exp()
+    rare = old.exp() < 0.1
+    weighted = weights / weights.mean() * batch.advantages[live]
+    expected = {
+        "discrepancy/std": rho.std(correction=0),
+        "discrepancy/rare_std": rho[rare].std(correction=0),
+        "discrepancy/rare_mean": rho[rare].mean(),
+        "discrepancy/covariance": torch.stack([weighted, 1 / rho]).cov(correction=0)[0, 1],
+        "health/entropy": -old.mean(),
+        "health/truncated_share": live[:, -1].double().mean(),
+        "health/extreme_ratio_share": ((now[live] - old).abs() > math.log(5)).double().mean(),
+        "health/advantage_size": batch.advantages[live].double().abs().mean(),
+        "health/zero_variance_share": 1 / 6,
+    }
+    metrics = measure([(batch, now)])
+    assert all(expected.values())
+    assert {name: metrics[name] for name in expected} == pytest.approx({k: float(v) for k, v in expected.items()})
+
+
+def test_the_split_over_ranks_and_mini_batches_does_not_matter():
+    batch, now = make_batch()
+    pieces = [take(batch, now, rows) for rows in torch.randperm(48).split(6)]
+    health = Health()
+    for step in (pieces[:4], pieces[4:]):
+        ranks = (step[:1], step[1:], [])
+        health.update(sum(health.sums(seen, held_out=True) for seen in ranks).tolist(), **QUIET)
+    split = {name.removeprefix("gradloc/"): value for name, value in health.finish({})[0].items()}
+    assert split["held_out/gain"] is not None
+    assert split == pytest.approx(measure([(batch, now)]))
+
+
+def test_widths_may_differ_but_then_say_nothing_about_truncation():
+    batch, now = make_batch()
+    short = batch.weights[:, 7] == 0
+    narrow, narrow_now = take(batch, now, short.nonzero().flatten())
+    cut = {name: value[:, :-5] for name, value in vars(narrow).items() if torch.is_tensor(value) and value.ndim == 2}
+    seen = [(dataclasses.replace(narrow, **cut), narrow_now[:, :-5]), take(batch, now, (~short).nonzero().flatten())]
+    assert measure(seen) == pytest.approx({**measure([(batch, now)]), "health/truncated_share": None})
+
+
+def test_nan_under_the_mask_changes_nothing():
+    batch, now = make_batch()
+    names = ("advantages", "old_log_probs", "rollout_log_probs")
+    hidden = {name: getattr(batch, name).masked_fill(batch.weights == 0, math.nan) for name in names}
+    dirty = dataclasses.replace(batch, **hidden), now.masked_fill(batch.weights == 0, math.inf)
+    assert measure([dirty]) == measure([(batch, now)])
+
+
+@pytest.mark.parametrize("name", ["advantages", "old_log_probs", "rollout_log_probs", "rewards"])
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 1e38])
+def test_one_bad_live_value_leaves_the_sums_finite(name, value):
+    batch, now = make_batch()
+    getattr(batch, name).view(48, -1)[9, 0] = value
+    assert Health().sums([(batch, now)], held_out=True).isfinite().all()
+
+
+@pytest.mark.parametrize("missing", [[name] for name in OPTIONAL] + [OPTIONAL], ids="+".join)
+def test_missing_evidence_is_not_bad_evidence(missing):
+    batch, now = make_batch()
+    bare = dataclasses.replace(batch, **dict.fromkeys(missing))
+    for seen in ([(bare, now)], [(bare, now), (batch, now)]):
+        metrics = measure(seen)
+        assert metrics.keys() == measure([(batch, now)]).keys()
+        assert not metrics["health/nonfinite_old_log_probs"] and not metrics["health/extreme_advantage_share"]
+    assert (measure([(bare, now)])["discrepancy/std"] is None) == ("rollout_log_probs" in missing)
+
+
+def test_a_fully_masked_step_has_undefined_metrics():
+    batch, now = make_batch()
+    metrics = measure([(dataclasses.replace(batch, weights=torch.zeros_like(now)), now)])
+    assert metrics["discrepancy/std"] is metrics["health/entropy"] is metrics["held_out/gain"] is None
+
+
+def test_what_the_host_logs_comes_first():
+    metrics = measure([make_batch()], host={"entropy": 0.25, "truncated_share": 0.0})
+    assert (metrics["health/entropy"], metrics["health/truncated_share"]) == (0.25, 0.0)
+
+
+def test_no_name_falls_into_a_max_or_min_reduction():
+    assert not [name for name in Health().finish({})[0] if "max" in name or "min" in name]
+
+
+def test_clipped_share_counts_only_steps_that_met_the_clip():
+    health = Health()
+    for norm, action in ((0.5, "none"), (2.0, "none"), (0.0, "none"), (math.nan, "none"), (9.0, "skipped")):
+        health.update([0.0] * Health.SIZE, grad_norm=norm, grad_clip=1.0, spike=False, action=action)
+    assert health.finish({})[0]["gradloc/health/clipped_share"] == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize("prompts", [300, 8192])
+def test_prompts_that_share_a_line_are_left_out(prompts):
+    # Each prompt has its own constant reward, so any two that were merged would show a variance.
+    ids = torch.arange(prompts).repeat(2)
+    ones = torch.ones(len(ids), 1)
+    batch = MicroBatch(input_ids=ones, weights=ones, groups=ids.tolist(), rewards=ids.float())
+    assert measure([(batch, -ones)])["health/zero_variance_share"] == 1
+    assert len(groups.lone_prompts(groups.group_sums([(batch, None, ones)]))) >= 10
+
+
+def test_one_response_seen_twice_is_not_a_group_without_variance():
+    batch, now = make_batch()
+    alone = dataclasses.replace(batch, groups=list(range(48)))
+    assert measure([(alone, now), (alone, now)])["health/zero_variance_share"] is None
+
+
+def test_another_process_puts_a_prompt_on_the_same_line():
+    code = "from gradloc._health.groups import _place; print(_place('a uid'))"
+    environment = {**os.environ, "PYTHONHASHSEED": "123"}
+    output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True, timeout=120)
+    assert output.strip() == str(groups._place("a uid"))
+
+
+def test_sums_never_read_the_device():
+    # A meta tensor has no values, so anything that would sync with the host raises.
+    batch, now = make_batch()
+    meta = {name: value.to("meta") for name, value in vars(batch).items() if torch.is_tensor(value)}
+    batch, now = dataclasses.replace(batch, **meta), now.to("meta")
+    sums = Health().sums([(batch, now)], held_out=True)
+    assert (sums.shape, sums.dtype, sums.device.type) == ((Health.SIZE,), torch.float64, "meta")
+    assert Health().in_sample_sums([(batch, now, now)]).shape == (Health.IN_SAMPLE_SIZE,)
+
+
+def test_sums_leave_the_batch_untouched():
+    batch, now = make_batch()
+    tensors = [now, *filter(torch.is_tensor, vars(batch).values())]
+    copies = [tensor.clone() for tensor in tensors]
+    Health().sums([(batch, now)], held_out=True)
+    assert all(map(torch.equal, tensors, copies))
