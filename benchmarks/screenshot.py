@@ -1,0 +1,38 @@
+"""Take a picture of a report in headless Chromium: python benchmarks/screenshot.py REPORT.html OUT.png"""
+
+import argparse
+import shutil
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("report", type=Path)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--width", type=int, default=1280)
+    parser.add_argument("--spike", type=int, default=1, help="which spike to open, counted from 1")
+    parser.add_argument("--dark", action="store_true")
+    parser.add_argument("--whole", action="store_true", help="take the whole page, not just down to the spike's end")
+    arguments = parser.parse_args()
+    if not arguments.report.is_file():
+        parser.error(f"{arguments.report} is not a file: write it with `gradloc report DIR --output FILE`")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(
+            viewport={"width": arguments.width, "height": 900},
+            device_scale_factor=1.5,
+            color_scheme="dark" if arguments.dark else "light",
+        )
+        page.goto(f"{arguments.report.resolve().as_uri()}#spike-{arguments.spike}")
+        page.wait_for_selector("body[data-ready]")
+        last = page.query_selector("body" if arguments.whole else "#spike") or page.query_selector("body")
+        height = last.evaluate("element => element.getBoundingClientRect().bottom + scrollY + 10") if last else 900
+        clip = {"x": 0, "y": 0, "width": arguments.width, "height": height}
+        page.screenshot(path=arguments.output, full_page=True, clip=clip)  # type: ignore[arg-type]
+        browser.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""Choose how much of each spike goes into the page, so that its size is bounded however long the run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gradloc._report import excerpt, timeline, words
+from gradloc._report.formats import Blamed, Record, RowText
+from gradloc._report.load import Spike, Unreadable
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What one spike may embed."""
+
+    tokens: int
+    blamed: int
+    probes: int
+
+    @classmethod
+    def among(cls, spikes: int) -> "Allowance":
+        spikes = max(spikes, 1)
+        return cls(max(500_000 // spikes, 64), max(2_000 // spikes, 1), max(12_000 // spikes, 4))
+
+
+@dataclass(frozen=True)
+class Shown:
+    """One blamed thing. `response` is for the page's script; without it, `passage` stands in."""
+
+    item: Blamed
+    prompt: str
+    response: dict[str, Any] | None
+    passage: excerpt.Passage | None
+
+
+@dataclass(frozen=True)
+class Detail:
+    shown: list[Shown]
+    data: dict[str, Any]
+    notes: list[str]
+    left_out: list[str]
+
+
+def detail(spike: Spike, allowance: Allowance) -> Detail:
+    record = spike.record
+    items = record.blamed[: allowance.blamed]
+    notes = words.caveats(record)
+    try:
+        texts = spike.texts() if items else {}
+    except Unreadable as error:
+        texts = {}
+        notes.append(f"The texts in {spike.file.name} are left out: {error}.")
+
+    keys = [key for key in dict.fromkeys((item.rank, item.row) for item in items) if key in texts]
+    budget = allowance.tokens // max(len(keys), 1)
+    rows = [_row(texts[key], record, items, budget) for key in keys]
+    shown = []
+    for item in items:
+        key = item.rank, item.row
+        text = texts.get(key)
+        position = excerpt.response_position(item, text) if text else None
+        response = None
+        if text and text.tokens:
+            response = {"row": keys.index(key), "focus": excerpt.darkest(text) if position is None else position}
+        # A token in the prompt or the padding is not in the response, so it needs a passage of its own.
+        apart = position is None and (response is None or type(item) is not Blamed)
+        prompt = excerpt.shorten(text.prompt or "", max(2 * budget, 200)) if text else ""
+        shown.append(Shown(item, prompt, response, excerpt.passage(item, None, 0) if apart else None))
+
+    left_out = []
+    if hidden := sum(row["length"] - sum(len(part["tokens"]) for part in row["parts"]) for row in rows):
+        left_out.append(words.count(hidden, "response token"))
+    if more := len(record.blamed) - len(items):
+        left_out.append(f"the details of {more:,} more blamed")
+    if len(record.path) > allowance.probes:
+        left_out.append(words.count(len(record.path) - allowance.probes, "early probe"))
+    data = {"rows": rows, "layers": timeline.layer_profile(record, [item.layers for item in items])}
+    return Detail(shown, data, notes, left_out)
+
+
+def _row(text: RowText, record: Record, shown: list[Blamed], budget: int) -> dict[str, Any]:
+    def positions(items: list[Blamed]) -> list[int]:
+        here = (excerpt.response_position(i, text) for i in items if (i.rank, i.row) == (text.rank, text.row))
+        return [position for position in here if position is not None]
+
+    parts = [
+        {
+            "start": window.start,
+            "tokens": [
+                words.safe(token) if "\n" not in token else _lines(token) for token in _cut(text.tokens, window)
+            ],
+            "shades": [excerpt.shade(value) for value in _cut(text.shades or [], window)],
+        }
+        for window in excerpt.windows(len(text.tokens), positions(shown) or [excerpt.darkest(text)], budget)
+    ]
+    marks = [
+        [span.start, span.stop] for span in (excerpt.character_span(text.tokens, p) for p in positions(record.blamed))
+    ]
+    return {"length": len(text.tokens), "parts": parts, "marks": marks}
+
+
+def _cut(values: list[Any], window: range) -> list[Any]:
+    return values[window.start : window.stop]
+
+
+def _lines(token: str) -> str:
+    """A line break is kept, after a sign that can carry the token's shade."""
+    return "↵\n".join(map(words.safe, token.split("\n")))

@@ -1,0 +1,230 @@
+"""How numbers, tokens and findings are worded, so that the terminal and the page say the same.
+
+Text from a record passes through here as it is. `terminal` and `page` each make it safe at their own last step.
+"""
+
+import math
+import shlex
+from typing import Any
+
+from gradloc._report.formats import Advice, Blamed, Culprit, Input, Missing, Record, Token
+from gradloc._report.load import HEALTH_LOG, RECORDS, Run
+from gradloc._text import printable
+
+UNDEFINED = "–"
+
+_REASONS = {
+    "not_reproducible": "The spike did not come back when the step was replayed",
+    "budget": "The search ran out of budget before it could blame anything",
+    "backed_off": "Not searched: spikes came too often, so searches backed off",
+    "no_memory": "Not searched: there was no memory for it",
+    "error": "The search failed with an error",
+}
+_ACTIONS = {
+    "none": "The update was applied with the spike in it.",
+    "dropped": "What is blamed was dropped from the update.",
+    "skipped": "The update was skipped.",
+    "stopped": "Training was stopped.",
+}
+
+
+def safe(text: str) -> str:
+    return text if text.isprintable() else printable(text)
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return UNDEFINED
+    if math.isnan(value):
+        return "NaN"
+    if 999.5 <= abs(value) < 1e6:
+        return f"{value:,.0f}"
+    if 0.95 < value < 1.05:  # Ratios matter in their third decimal.
+        return f"{value:.5g}"
+    return f"{value:.3g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
+
+
+def percent(share: float | None) -> str:
+    if share is None or not math.isfinite(share):
+        return number(share)
+    return f"{round(share * 100, 1) + 0.0:,.1f}%" if abs(share) < 10 else f"{number(share * 100)}%"
+
+
+def times(ratio: float | None) -> str:
+    if ratio is None or not math.isfinite(ratio):
+        return number(ratio)
+    return f"{number(ratio)}×"
+
+
+def over(value: float | None, base: float | None) -> float | None:
+    return value / base if value is not None and base else None
+
+
+def count(amount: int, noun: str, plural: str = "") -> str:
+    return f"{amount:,} {noun if amount == 1 else plural or noun + 's'}"
+
+
+def value(item: Any) -> str:
+    if isinstance(item, list):
+        return ", ".join(map(value, item))
+    if item in ("nan", "inf", "-inf"):
+        return number(float(item))
+    return number(item) if item is None or isinstance(item, float) else str(item)
+
+
+def name(key: str) -> str:
+    return {"kl_or_entropy": "KL or entropy", "jacobian": "Jacobian"}.get(key, key.replace("_", " "))
+
+
+def token(item: Token) -> str:
+    """A token on its own, in a form that is never blank."""
+    text = item.token_text
+    if isinstance(item, Culprit) and item.padding:
+        return "<padding>"
+    if text is None:
+        return f"<{item.token_id}>"
+    if not text.strip("\ufffd"):
+        return f"<{item.token_id}: part of a character>"
+    return '"' + (text.replace(" ", "␣") if text.isspace() else text) + '"'
+
+
+def subject(item: Blamed) -> str:
+    return token(item) if isinstance(item, Token) else f"rank {item.rank}, row {item.row}"
+
+
+def kind(item: Blamed) -> str:
+    return "Culprit" if isinstance(item, Culprit) else "Input token" if isinstance(item, Input) else "Sequence"
+
+
+def place(item: Blamed) -> str:
+    parts = [f"rank {item.rank}", f"row {item.row}"] if isinstance(item, Token) else []
+    if item.micro_batch is not None:
+        parts.append(f"micro-batch {item.micro_batch}")
+    if isinstance(item, Input):
+        parts.append(f"input position {item.position}")
+    if isinstance(item, Culprit):
+        parts.append(f"response position {item.position}" + (" (padding)" if item.padding else ""))
+    if isinstance(item, Token):
+        parts.append(f"token id {value(item.token_id)}")
+    return ", ".join(parts)
+
+
+def sample(item: Blamed) -> str:
+    return ", ".join(f"{key} {entry}" for key, entry in (item.sample or {}).items() if entry is not None)
+
+
+def size(item: Blamed, record: Record) -> str:
+    parts = [] if item.share is None else [f"share {percent(item.share)}"]
+    if isinstance(item, Culprit) and item.token_grad_norm is not None:
+        tau = "" if record.threshold is None else f" (tau is {number(record.threshold)})"
+        parts.append(f"token gradient norm {number(item.token_grad_norm)}{tau}")
+    return ", ".join(parts)
+
+
+def evidence(item: Blamed) -> str:
+    return " · ".join(
+        f"{name(key)} {value(entry)}" for key, entry in (item.evidence or {}).items() if entry is not None
+    )
+
+
+def cause(record: Record) -> str | None:
+    return record.cause or next((item.cause for item in record.blamed), None)
+
+
+def when(record: Record) -> str:
+    return f"Step {record.global_step}, epoch {record.epoch}, mini-batch {record.mini_batch}"
+
+
+def blamed(record: Record) -> str:
+    """What is blamed, short enough for a table."""
+    items = record.blamed
+    if not items:
+        return "nothing" if record.verdict == "diffuse" else UNDEFINED
+    return subject(items[0]) + (f" +{len(items) - 1}" if len(items) > 1 else "")
+
+
+def headline(record: Record) -> str:
+    if record.verdict == "diffuse":
+        return "No small set of tokens or rows explains this spike"
+    if record.verdict == "unattributed":
+        return _REASONS.get(record.reason or "", "Probing could not tell where this spike came from")
+    if record.verdict == "input" and record.inputs:
+        tokens = dict.fromkeys(token(item) for item in record.inputs)
+        where = f"the input token {next(iter(tokens))}" if len(tokens) == 1 else count(len(tokens), "input token")
+        return f"The gradient explodes at {where}"
+    if record.verdict == "tokens" and record.culprits:
+        who = f"The token {token(record.culprits[0])}"
+        return f"{who if len(record.culprits) == 1 else count(len(record.culprits), 'token')} caused this spike"
+    if record.verdict == "sequence" and record.sequences:
+        return f"{count(len(record.sequences), 'whole response')} caused this spike"
+    return f"Verdict: {record.verdict}"
+
+
+def figures(record: Record) -> list[tuple[str, str, str]]:
+    """A spike's main numbers, each as a label, a value and a remark."""
+    excess = over(record.grad_norm, record.norm_threshold)
+    remark = f"{times(excess)} the threshold" if excess is not None and math.isfinite(excess) else ""
+    tau = "none yet" if record.threshold is None else f"tau {number(record.threshold)}"
+    rows = [("Gradient norm", number(record.grad_norm), remark), ("Threshold", number(record.norm_threshold), tau)]
+    if record.remainder_norm is not None and record.blamed:
+        remarks = [record.remainder_method] if record.remainder_method else []
+        if record.unexplained_share is not None:
+            remarks.append(f"{percent(record.unexplained_share)} unexplained")
+        rows.append(("Remainder", number(record.remainder_norm), ", ".join(remarks)))
+    if record.probes is not None:
+        remarks = [record.search] if record.search else []
+        if record.seconds is not None:
+            remarks.append(f"{number(record.seconds)} s")
+        rows.append(("Extra passes", f"{record.probes:,}", ", ".join(remarks)))
+    return rows
+
+
+def outcome(record: Record) -> str:
+    remedy = record.remedy
+    if remedy is None or remedy.action is None:
+        return ""
+    sentence = _ACTIONS.get(remedy.action, f"Action: {remedy.action}.")
+    if remedy.action == "dropped" and remedy.grad_norm is not None:
+        sentence = f"{sentence[:-1]}, which left a norm of {number(remedy.grad_norm)}."
+    if remedy.action == "none" and not math.isfinite(record.grad_norm):  # Hosts differ in what they do with these.
+        sentence = "GradLoc left the gradient as it was."
+    if remedy.clipped_layers:
+        sentence += f" LayerClip clipped {count(len(remedy.clipped_layers), 'layer')}."
+    return sentence
+
+
+def caveats(record: Record) -> list[str]:
+    notes = [_missing(entry) for entry in record.missing]
+    if not record.complete and record.verdict != "unattributed":
+        notes.insert(0, "The search ended early, so more may be to blame. A larger bisect_budget_steps lets it go on.")
+    return notes
+
+
+def _missing(entry: Missing) -> str:
+    cure = f" To supply it, set {entry.setting}" if entry.setting else ""
+    return f"Missing evidence: {entry.evidence}.{cure}"
+
+
+def paste(advice: Advice) -> list[str]:
+    """The overrides, quoted so that a shell takes each as one word and runs none of it."""
+    return [shlex.quote(safe(override)) for override in advice.overrides]
+
+
+def summary(run: Run) -> str:
+    steps = {line.global_step for line in run.health}
+    if not run.spikes and not steps:
+        if run.skipped:
+            return f"Nothing in {run.folder} could be read."
+        return (
+            f"No records ({RECORDS}) and no {HEALTH_LOG} in {run.folder}. GradLoc writes them to bisect_dump_dir, on "
+            "the node of rank 0, once actor_rollout_ref.actor.grad_norm_threshold is auto or a number."
+        )
+    unrecorded = len(run.unrecorded)
+    total = len(run.spikes) + unrecorded
+    text = count(total, "spike") if total else "No spikes"
+    if steps:
+        text += f" in {count(len(steps), 'logged step')}"
+    if unrecorded:
+        text += f" ({unrecorded:,} without a record here)"
+    warnings = run.warnings
+    return text + (f", {count(len(warnings), 'warning')}." if warnings else ".")

@@ -1,0 +1,77 @@
+import json
+import math
+
+import pytest
+from report.made_up import full, health_line, minimal, write_run
+
+from gradloc._report.load import Unreadable, load
+
+
+def test_spikes_come_in_training_order_whatever_their_file_names(tmp_path):
+    write_run(tmp_path, [minimal(10), minimal(9, mini_batch=1), minimal(9, epoch=1), minimal(9)])
+    assert [spike.record.update for spike in load(tmp_path).spikes] == [(9, 0, 0), (9, 0, 1), (9, 1, 0), (10, 0, 0)]
+
+
+def test_takes_the_checkpoint_folder_or_one_record(tmp_path):
+    dump = write_run(tmp_path / "bisect_dump", [minimal(1), minimal(2)], [health_line(1)])
+    run = load(tmp_path)
+    assert (run.folder, len(run.spikes), len(run.health)) == (dump, 2, 1)
+    assert [spike.record.global_step for spike in load(dump / "spike_1.json").spikes] == [2]
+
+
+def test_a_missing_path_names_the_cure(tmp_path):
+    with pytest.raises(Unreadable, match="does not exist.*bisect_dump_dir"):
+        load(tmp_path / "absent")
+
+
+def test_non_finite_strings_become_numbers_but_token_texts_do_not(tmp_path):
+    write_run(tmp_path, [full(tokens=["nan"], positions=[0], grad_norm="nan", remainder_norm="-inf", future=1)])
+    record = load(tmp_path).spikes[0].record
+    assert math.isnan(record.grad_norm)
+    assert record.remainder_norm == -math.inf
+    assert record.culprits[0].token_text == "nan"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"\xff\xfe\x00",
+        b"[]",
+        b"[" * 100_000,
+        b'{"format_version": 1}',
+        json.dumps(full()).encode()[:-40],
+        json.dumps(minimal(culprits=[{"rank": "first"}])).encode(),
+        json.dumps(minimal(grad_norm="large")).encode(),
+    ],
+    ids=["empty", "binary", "array", "deep", "no fields", "cut short", "bad culprit", "bad number"],
+)
+def test_a_damaged_record_is_named_and_skipped(tmp_path, content):
+    write_run(tmp_path, [minimal()])
+    (tmp_path / "spike_bad.json").write_bytes(content)
+    run = load(tmp_path)
+    assert len(run.spikes) == 1
+    assert [entry.split(" (")[0] for entry in run.skipped] == ["spike_bad.json: damaged"]
+
+
+@pytest.mark.parametrize("record", [minimal(format_version=2), {"format_version": 2, "culprits": "reshaped"}])
+def test_a_newer_format_is_named_as_such(tmp_path, record):
+    run = load(write_run(tmp_path, [record]))
+    assert not run.spikes
+    assert run.skipped[0].startswith("spike_0.json: from a newer format (version 2")
+
+
+def test_only_the_last_health_line_may_be_half_written(tmp_path):
+    lines = [json.dumps(health_line(step)) for step in range(4)]
+    (tmp_path / "health.jsonl").write_text("\n".join([lines[0], lines[1][:30], lines[2], lines[3][:50]]))
+    run = load(tmp_path)
+    assert [line.global_step for line in run.health] == [0, 2]
+    assert [entry.split(" (")[0] for entry in run.skipped] == ["health.jsonl, line 2: damaged"]
+
+
+def test_a_resumed_run_keeps_both_records_and_warns_once(tmp_path):
+    line = health_line(3, spikes=[0, 1], warning="Drifting.")
+    run = load(write_run(tmp_path, [full(3, time="2026-01-03"), full(3, time="2026-01-02")], [line, line]))
+    assert [spike.file.name for spike in run.spikes] == ["spike_1.json", "spike_0.json"]
+    assert len(run.warnings) == 1
+    assert run.unrecorded == {(3, 0, 1)}

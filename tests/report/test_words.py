@@ -1,0 +1,80 @@
+import math
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from report.made_up import blamed_token, full, write_run
+
+from gradloc._report import excerpt, patterns, words
+from gradloc._report.formats import Advice, Culprit
+from gradloc._report.load import load
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (None, "–"),
+        (math.nan, "NaN"),
+        (-math.inf, "-inf"),
+        (0.0, "0"),
+        (1.0052, "1.0052"),
+        (999.7, "1,000"),
+        (162754.8, "162,755"),
+        (3.2e9, "3.2e9"),
+        (5e-6, "5e-6"),
+    ],
+)
+def test_numbers(value, expected):
+    assert words.number(value) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (" so", '" so"'),
+        ("  ", '"␣␣"'),
+        ("\n", '"\\n"'),
+        ("答", '"答"'),
+        ("", "<7: part of a character>"),
+        ("\ufffd", "<7: part of a character>"),
+        (None, "<7>"),
+    ],
+)
+def test_a_token_is_never_blank(text, expected):
+    assert words.safe(words.token(Culprit(rank=0, row=0, position=0, token_id=7, token_text=text))) == expected
+
+
+def test_a_shell_takes_pasted_overrides_word_for_word():
+    overrides = ["a.b=0.5", "a.c=[1, 2]", "a.d=$(echo ran)", "a.e='x'; echo ran"]
+    pasted = " ".join(words.paste(Advice(overrides=overrides)))
+    printed = subprocess.run(["sh", "-c", f"printf '%s\\n' {pasted}"], capture_output=True, text=True, check=True)
+    assert printed.stdout.splitlines() == overrides
+
+
+@given(st.data(), st.integers(1, 3000), st.integers(0, 500))
+def test_windows_hold_every_centre_within_the_budget(data, length, budget):
+    centres = data.draw(st.lists(st.integers(0, length - 1), min_size=1, max_size=6))
+    kept = [position for window in excerpt.windows(length, centres, budget) for position in window]
+    assert kept == sorted(set(kept))
+    assert set(centres) <= set(kept) <= set(range(length))
+    assert min(length, 16) <= len(kept) <= max(budget, 16 * len(centres))
+
+
+def test_recurrence_counts_spikes_and_knows_a_sample_under_a_new_uid(tmp_path):
+    def spike(step, token_id, rank, index):
+        sample = {"index": index, "uid": f"drawn-{step}"}
+        culprits = [blamed_token([" crate"] * 3, p, token_id=token_id, rank=rank, sample=sample) for p in (1, 2)]
+        return full(step, culprits=culprits)
+
+    records = [spike(0, 5, 0, 40), spike(1, 6, 1, 40), spike(2, 5, 1, 41)]
+    for record in records[1:]:
+        record["layers"]["healthy"][4] = 1e-4
+    found = patterns.recurring([spike.record for spike in load(write_run(tmp_path, records)).spikes])
+    assert {title: [(entry.label, entry.spikes) for entry in entries] for title, entries in found.items()} == {
+        "Tokens": [('" crate"', [0, 2])],
+        "Samples": [("index 40", [0, 1])],
+        "Layers": [("model.layers.3", [1, 2])],
+        "Ranks": [("rank 1", [1, 2])],
+        "Causes": [("token_mismatch", [0, 1, 2])],
+    }
