@@ -1,0 +1,48 @@
+# make setup    create .venv with the CPU stack, and download the demo's model
+# make demo     plant a fault in a real GRPO run and find it   [OUT=dir] [TINY=1] [HOST=verl]
+# make test     run the tests                                  [PYTEST_ARGS=...]
+# make lint     run ruff, mypy and shellcheck
+
+# The pins need Python 3.11 or 3.12.
+PYTHON ?= $(shell for name in python3 python3.11 python3.12; do \
+	$$name -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null && echo $$name && break; done)
+VENV ?= .venv
+# Only the command line sets these: shells and CI systems have variables of the same names.
+HOST := verl
+OUT := outputs/demo
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check
+TORCH := $(shell grep '^torch==' constraints/cpu.txt)
+SCRIPTS := .ci/run $(wildcard *.sh)
+
+.PHONY: setup demo test lint
+
+setup: $(VENV)/.installed $(VENV)/.downloaded
+
+$(BIN)/python:
+	@test -n "$(PYTHON)" || { echo "error: found no Python 3.11 or 3.12; name one with make PYTHON=..." >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+# torch's CPU build is several GB smaller, but only some indexes have it. TORCH_INDEX_URL names one that does.
+$(VENV)/.installed: pyproject.toml constraints/cpu.txt | $(BIN)/python
+	@$(PIP) --quiet --no-deps $(if $(TORCH_INDEX_URL),--index-url "$(TORCH_INDEX_URL)") "$(TORCH)+cpu" 2>/dev/null \
+		|| echo "pip finds no CPU-only build of torch, so it takes the default one. That runs on CPU too."
+	$(PIP) --quiet --constraint constraints/cpu.txt --editable ".[demo,dev]"
+	@touch $@
+
+$(VENV)/.downloaded: | $(VENV)/.installed
+	$(BIN)/python -m gradloc._demo.task
+	@touch $@
+
+demo: setup
+	$(BIN)/python -m gradloc demo --host "$(HOST)" --output "$(OUT)" $(if $(filter-out 0,$(TINY)),--tiny)
+
+test: setup
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/shellcheck $(SCRIPTS)

@@ -1,0 +1,108 @@
+"""The demo on verl 0.7.0: patch a copy, write the data, and launch the real trainer through run_experiment.sh."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from gradloc._demo import planting, task
+from gradloc._demo.host import DemoError, Launch
+from gradloc._launch.overrides import quoted
+from gradloc._patching.copy import installed_verl
+
+NEEDS = ("torch", "verl", "ray", "transformers", "math_verify", "cachetools", "einops")
+EXTRA = "demo"
+DESCRIPTION = "verl's trainer (Ray, two FSDP ranks)"
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_CHECKOUT = _PACKAGE.parents[1]
+_IN_WHEEL = (_PACKAGE / "run_experiment.sh").is_file()
+_ACTOR, _ROLLOUT, _RAY = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "ray_kwargs.ray_init"
+
+_ON_CPU = (
+    # Ray's resources are only names: verl wants a GPU and three CPUs for each rank.
+    f"{_RAY}.num_cpus=8",
+    f"+{_RAY}.num_gpus=2",
+    f"+{_RAY}.include_dashboard=False",
+    f"+{_RAY}.object_store_memory=200000000",
+    "+actor_rollout_ref.model.override_config.attn_implementation=packed_sdpa",
+    "actor_rollout_ref.model.enable_gradient_checkpointing=False",
+    f"{_ACTOR}.fsdp_config.dtype=float32",  # Many CPUs emulate bf16, slowly.
+    f"{_ACTOR}.use_torch_compile=False",
+    f"{_ROLLOUT}.name=cpu",
+    f"{_ROLLOUT}.agent.num_workers=1",
+    "data.dataloader_num_workers=0",
+    "data.filter_overlong_prompts=False",
+)
+_EXPERIMENT = (
+    "data.train_batch_size=4",
+    "data.max_prompt_length=48",
+    "data.max_response_length=16",
+    f"{_ROLLOUT}.n=4",
+    f"{_ACTOR}.ppo_mini_batch_size=4",  # With a second update, PPO's clip could hide the fault.
+    f"{_ACTOR}.ppo_max_token_len_per_gpu=256",
+    "algorithm.rollout_correction.rollout_is=token",
+    "algorithm.rollout_correction.rollout_is_threshold=1e9",
+    f"trainer.total_training_steps={planting.MOST_STEPS}",
+    "trainer.val_before_train=False",
+    "trainer.test_freq=-1",
+    "trainer.save_freq=-1",
+    "trainer.resume_mode=disable",
+)
+_ENVIRONMENT = {
+    "PYTHON": sys.executable,
+    "VERL_USE_EXTERNAL_MODULES": "gradloc._demo.cpu_verl,gradloc._demo.verl_planting",
+    "CUDA_VISIBLE_DEVICES": "-1,-2",  # Two ids for Ray to hand out, and no device for CUDA.
+    "RAY_COLOR_PREFIX": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "HYDRA_FULL_ERROR": "1",
+}
+
+
+def prepare(out: Path, model: Path, scratch: Path) -> Launch:
+    shutil.copytree(installed_verl(), scratch / "verl")
+    apply = ["-m", "gradloc", "apply"] if _IN_WHEEL else [str(_CHECKOUT / "apply_patch.py")]
+    applied = subprocess.run([sys.executable, *apply, "--repo", str(scratch)], capture_output=True, text=True)
+    if applied.returncode:
+        raise DemoError(f"a copy of verl could not be patched: {applied.stderr.strip().removeprefix('error: ')}")
+    data = _write_data(out / "data.parquet")
+    script = (_PACKAGE if _IN_WHEEL else _CHECKOUT) / "run_experiment.sh"
+    options = {"--repo": scratch, "--model": model, "--output": out, "--nodes": 1, "--gpus-per-node": 2}
+    command = ["bash", str(script), *(f"{flag}={value}" for flag, value in options.items())]
+    files = [f"data.{split}_files={quoted(str(data))}" for split in ("train", "val")]
+    environment = _ENVIRONMENT | {"HF_DATASETS_CACHE": str(scratch / "datasets")}
+    return Launch([*command, *files, *_ON_CPU, *_EXPERIMENT], environment)
+
+
+def finished_step(line: str) -> tuple[int, float, float] | None:
+    """The step, mean reward and gradient norm in a line of verl's console logger."""
+    metrics = logged_metrics(line)
+    if "actor/grad_norm" not in metrics:
+        return None
+    return int(metrics["step"]), metrics["critic/score/mean"], metrics["actor/grad_norm"]
+
+
+def logged_metrics(line: str) -> dict[str, float]:
+    found = re.search(r"\bstep:\d+ - .*", line)
+    pairs = re.findall(r"(\S+):(?:np\.\w+\()?(-?(?:\d[\d.e+-]*|nan|inf))", found[0]) if found else []
+    return {name: float(value) for name, value in pairs}
+
+
+def _write_data(path: Path) -> Path:
+    import pyarrow
+    from pyarrow import parquet
+
+    rows = [
+        {
+            "data_source": "math_verify",
+            "prompt": [{"role": "user", "content": question}],
+            "reward_model": {"style": "rule", "ground_truth": answer},
+            "extra_info": {"index": index},
+        }
+        for index, (question, answer) in enumerate(task.problems())
+    ]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    return path

@@ -1,0 +1,97 @@
+"""The trainer's arguments: the published experiment, then the options, the presets and the user's overrides."""
+
+import argparse
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+_ACTOR, _ROLLOUT, _RAY = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "ray_kwargs.ray_init"
+_MODULES = f"{_RAY}.runtime_env.py_modules"
+
+_PUBLISHED = (
+    "algorithm.adv_estimator=grpo",
+    "data.train_batch_size=64",
+    "data.max_prompt_length=2048",
+    "data.max_response_length=16384",
+    f"{_ACTOR}.strategy=fsdp",
+    f"{_ACTOR}.ppo_mini_batch_size=8",
+    f"{_ACTOR}.optim.lr=3e-6",
+    f"{_ACTOR}.grad_norm_threshold=640.0",
+    f"{_ACTOR}.bisect_budget_steps=128",
+    f"{_ACTOR}.bisect_dump_dir=${{trainer.default_local_dir}}/bisect_dump",
+    f"{_ROLLOUT}.name=vllm",
+    f"{_ROLLOUT}.n=8",
+    f"{_ROLLOUT}.calculate_log_probs=True",
+)
+_PRACTICAL = (
+    "data.filter_overlong_prompts=True",
+    f"{_ACTOR}.use_dynamic_bsz=True",
+    f"{_ROLLOUT}.tensor_model_parallel_size=1",
+    "trainer.logger=[console]",
+    "trainer.project_name=gradloc",
+    "trainer.experiment_name=grpo",
+    "trainer.save_freq=20",
+    "trainer.test_freq=20",
+    "hydra.run.dir=${trainer.default_local_dir}/hydra/${now:%Y-%m-%d_%H-%M-%S}",
+)
+
+
+def build(options: argparse.Namespace, presets: Sequence[str], verl: Path | None) -> list[str]:
+    """Each key appears once, with its last value."""
+    model = options.model if not os.path.exists(os.path.expanduser(options.model)) else _absolute(options.model)
+    given = [
+        f"actor_rollout_ref.model.path={quoted(model)}",
+        f"data.train_files={_listed(map(_absolute, options.train_files.split(',')))}",
+        f"data.val_files={_listed(map(_absolute, options.val_files.split(',')))}",
+        f"trainer.default_local_dir={quoted(_absolute(options.output))}",
+        f"trainer.nnodes={options.nodes}",
+        f"trainer.n_gpus_per_node={options.gpus_per_node}",
+    ]
+    if options.ray_address:
+        given.append(f"+{_RAY}.address={quoted(options.ray_address)}")
+    chosen = {_key(override): override for override in (*_PUBLISHED, *_PRACTICAL, *given, *presets, *options.overrides)}
+
+    def value(key: str) -> str:
+        return chosen.get(key, "").partition("=")[2]
+
+    lengths = [value("data.max_prompt_length"), value("data.max_response_length")]
+    if all(re.fullmatch(r"[0-9]+", length) for length in lengths):
+        longest = sum(map(int, lengths))
+        # verl tells vLLM to expect the model's whole context. For the default model that is 262,144 tokens, and vLLM
+        # does not start unless its cache can hold as many.
+        for override in (
+            f"+{_ROLLOUT}.engine_kwargs.vllm.max_model_len={longest}",
+            f"{_ACTOR}.ppo_max_token_len_per_gpu={max(longest, 16384)}",
+        ):
+            chosen.setdefault(_key(override), override)
+
+    # Ray uploads these folders and puts them first on every worker's path. Other nodes get verl too, as only this
+    # node's copy is known to be patched.
+    packages = [Path(__file__).resolve().parents[1]]
+    if verl and value(f"{_RAY}.address").strip("'\"") not in ("", "local"):
+        packages.append(verl)
+    modules = [*(quoted(str(package)) for package in packages), value(_MODULES).strip("[] ")]
+    chosen[_MODULES] = f"+{_MODULES}=[{','.join(filter(None, modules))}]"
+    return list(chosen.values())
+
+
+def quoted(text: str) -> str:
+    """`text` as a Hydra value that stays this very string."""
+    if re.fullmatch(r"[A-Za-z0-9_.-]*/[A-Za-z0-9_./-]*", text):
+        return text
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)  # OmegaConf would interpolate.
+    return '"' + re.sub(r'(\\*)("|\Z)', lambda found: found[1] * 2 + ('\\"' if found[2] else ""), text) + '"'
+
+
+def _listed(texts: Iterable[str]) -> str:
+    return f"[{','.join(map(quoted, texts))}]"
+
+
+def _absolute(path: str) -> str:
+    """Workers on a cluster start in another folder."""
+    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
