@@ -149,6 +149,14 @@ def test_a_long_run_is_cut_around_its_culprits_and_says_so(visit):
     expect(page.locator(".headline")).to_have_text('The token " so" caused this spike')
 
 
+def test_spikes_that_were_not_searched_take_no_room_from_one_that_was(tmp_path):
+    backed_off = (minimal(step, verdict="unattributed", culprits=[]) for step in range(1, 100))
+    write_page(
+        write_run(tmp_path, [full(0, ["the first", *response(16_000)], [9_000]), *backed_off]), tmp_path / "page"
+    )
+    assert '"tokens":["the first",' in (tmp_path / "page").read_text(encoding="utf-8")
+
+
 def test_a_run_without_spikes_still_has_its_timeline(visit):
     page = visit([{"format_version": 2}], [health_line(1), health_line(2, warning="Entropy is collapsing.")])
     expect(page.locator("h1")).to_have_text("No spikes in 2 logged steps, 1 warning.")

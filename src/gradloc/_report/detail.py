@@ -17,9 +17,10 @@ class Allowance:
     probes: int
 
     @classmethod
-    def among(cls, spikes: int) -> "Allowance":
-        spikes = max(spikes, 1)
-        return cls(max(500_000 // spikes, 64), max(2_000 // spikes, 1), max(12_000 // spikes, 4))
+    def among(cls, spikes: list[Spike]) -> "Allowance":
+        """Equal parts for the spikes that were searched. In a collapsing run most were not, and need none."""
+        searched = max(sum(bool(spike.record.blamed or spike.record.path) for spike in spikes), 1)
+        return cls(max(500_000 // searched, 64), max(2_000 // searched, 1), max(12_000 // searched, 4))
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def _render(run: Run) -> str:
     # Only plotly's script is needed. Its Python side, which would load numpy, is not.
     sources = [resources.files("plotly") / "package_data" / "plotly.min.js", own / "charts.js", own / "page.js"]
     scripts = [source.read_text(encoding="utf-8") for source in sources]
-    allowance = Allowance.among(len(run.spikes))
+    allowance = Allowance.among(run.spikes)
     return environment.get_template("page.html").render(
         run=run,
         folder=str(run.folder.resolve()),

@@ -153,7 +153,7 @@ def headline(record: Record) -> str:
         where = f"the input token {next(iter(tokens))}" if len(tokens) == 1 else count(len(tokens), "input token")
         return f"The gradient explodes at {where}"
     if record.verdict == "tokens" and record.culprits:
-        who = f"The token {token(record.culprits[0])}"
+        who = "A padded position" if record.culprits[0].padding else f"The token {token(record.culprits[0])}"
         return f"{who if len(record.culprits) == 1 else count(len(record.culprits), 'token')} caused this spike"
     if record.verdict == "sequence" and record.sequences:
         return f"{count(len(record.sequences), 'whole response')} caused this spike"

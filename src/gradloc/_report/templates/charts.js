@@ -17,7 +17,7 @@ const charts = (() => {
       showlegend: true,
       legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
       xaxis: { ...axis, showgrid: false, ...xaxis },
-      yaxis: { ...axis, exponentformat: "power", minexponent: 4, fixedrange: true, ...yaxis },
+      yaxis: { ...axis, exponentformat: "e", fixedrange: true, ...yaxis },
       // Things with no finite height stand along the top or the bottom, on this hidden axis.
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
       ...rest,
@@ -33,8 +33,16 @@ const charts = (() => {
     const low = logs.reduce((a, b) => Math.min(a, b));
     const high = logs.reduce((a, b) => Math.max(a, b));
     const span = Math.max(high - low, 0.7);
-    const ticks = span < 1.8 ? { dtick: "D2", minorloglabels: "complete" } : { dtick: Math.ceil(span / 4) };
-    return { type: "log", range: [low - 0.16 * span, low + (1 + above) * span], ...ticks };
+    const tickvals = [];
+    const ticktext = [];
+    for (let power = Math.floor(low) - 1; power <= low + 1.3 * span; power += Math.ceil(span / 5)) {
+      for (const digit of span < 1.8 ? [1, 2, 5] : [1]) {
+        const tick = Number(`${digit}e${power}`);
+        tickvals.push(tick);
+        ticktext.push(Math.abs(power) < 4 ? String(tick) : `${digit}e${power}`);
+      }
+    }
+    return { type: "log", range: [low - 0.16 * span, low + (1 + above) * span], tickvals, ticktext };
   }
 
   function stepAxis(steps) {
