@@ -64,7 +64,7 @@ def _remove_empty_parents(path: Path, root: Path) -> None:
 
 
 def _plan(root: Path, patch: bytes, *, reverse: bool, force: bool) -> tuple[dict[Path, bytes | None], bool]:
-    """The files that must change, and whether an earlier version of the patch is on record."""
+    """The files that must change, and whether they hold an earlier version of the patch."""
     changes = diff.parse(patch)
     receipt = files.read(root / _RECEIPT)
     earlier: dict[str, diff.Change] = {}
@@ -85,7 +85,7 @@ def _plan(root: Path, patch: bytes, *, reverse: bool, force: bool) -> tuple[dict
         wanted = _wanted(root, content, change, before, reverse=reverse, force=force)
         if wanted != content:
             writes[root / name] = wanted.replace(b"\n", b"\r\n") if wanted and crlf else wanted
-            upgrade |= before is not None and not before.starts_from(content)
+        upgrade |= before is not None and not before.starts_from(content)
     return writes, upgrade
 
 

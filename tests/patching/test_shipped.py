@@ -1,0 +1,70 @@
+"""The real patch, through the real scripts, on the real verl."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from gradloc._patching import PatchError, diff, shipped_patch
+from gradloc._patching.copy import installed_verl, patched_copy
+from gradloc._patching.tree import is_patched
+
+BARE_PYTHON = [sys.executable, "-I", "-S"]
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=120, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def stock(tree):
+    shutil.rmtree(tree.root / "verl")
+    shutil.copytree(installed_verl(), tree.root / "verl", ignore=shutil.ignore_patterns("__pycache__"))
+    return tree
+
+
+def test_apply_then_regenerate_gives_the_shipped_bytes(stock, checkout, tmp_path):
+    stock.commit()
+    stock.git("apply", "--check", shipped_patch())
+    assert not is_patched(stock.root)
+    run(*BARE_PYTHON, checkout / "apply_patch.py", "--repo", ".", cwd=stock.root)
+    assert is_patched(stock.root)
+    run("bash", checkout / "make_patch.sh", "--repo", stock.root, "--output", "gradloc.patch", cwd=tmp_path)
+    for name in ("gradloc.patch", "gradloc.patch.sha256"):
+        assert (tmp_path / name).read_bytes() == (checkout / "patches" / name).read_bytes()
+    run(*BARE_PYTHON, checkout / "apply_patch.py", "--repo", stock.root, "--reverse")
+    assert stock.git("status", "--porcelain", "--ignored") == b""
+
+
+def test_the_patch_touches_only_what_wheel_and_checkout_share():
+    assert all(name.startswith("verl/") for name in diff.parse(shipped_patch().read_bytes()))
+
+
+def test_a_wheel_applies_the_patch_outside_the_checkout(stock, checkout, tmp_path):
+    run(sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path, cwd=checkout)
+    (wheel,) = tmp_path.glob("*.whl")
+    site = tmp_path / "site"
+    run(sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile", "--target", site, wheel)
+    # -S hides the environment, and with it the editable checkout.
+    command = [sys.executable, "-S", site / "bin/gradloc", "apply", "--repo", stock.root]
+    assert run(*command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)}).startswith("applied")
+    assert is_patched(stock.root)
+
+
+def test_patched_copy(tmp_path):
+    assert is_patched(patched_copy(tmp_path))
+    assert not is_patched(installed_verl())
+    times = {path: path.stat().st_ctime_ns for path in tmp_path.rglob("*.py")}
+    patched_copy(tmp_path)
+    assert {path: path.stat().st_ctime_ns for path in tmp_path.rglob("*.py")} == times
+
+
+def test_patched_copy_spares_another_verl(tree):
+    before = tree.snapshot()
+    with pytest.raises(PatchError, match="not GradLoc's copy"):
+        patched_copy(tree.root)
+    assert tree.snapshot(".gradloc-copy.lock") == before
