@@ -1,0 +1,1 @@
+"""Everything that touches the model, its sharded gradient or other ranks."""

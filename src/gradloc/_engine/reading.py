@@ -1,0 +1,102 @@
+"""The quiet path: everything that one optimizer step needs from all ranks, in one collective and one wait."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+from gradloc._batch import PER_TOKEN_EVIDENCE
+from gradloc._engine.gradients import Gradients
+from gradloc._engine.ranks import Ranks
+from gradloc._engine.recording import Recording
+from gradloc._health import Health
+from gradloc._log import Log
+from gradloc._trigger import Mass
+
+# Beyond this |cotangent| / weight, an overflow under a loss scale is the token's doing and not the scale's.
+_ORDINARY_LOAD = 50.0
+
+
+@dataclass(frozen=True)
+class Reading:
+    layers: tuple[float, ...]  # the gradient's norm in each, without the loss scale
+    mass: Mass
+    loss_scale: float
+    health: list[float] | None
+
+    @property
+    def norm(self) -> float:
+        return math.sqrt(sum(layer * layer for layer in self.layers))
+
+
+def take_reading(
+    gradients: Gradients,
+    recordings: Sequence[Recording],
+    ranks: Ranks,
+    log: Log,
+    *,
+    loss_scale: Tensor | float | None,
+    health_sums: Callable[[], Tensor],
+) -> Reading | None:
+    """None if some rank could not do its part. That rank still joins the collective."""
+    device = recordings[0].device
+    sizes = [2, 1, len(gradients.layers), len(fields(Mass)), Health.SIZE]
+    vector = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
+    done, scale, squares, mass, health = vector.split(sizes)
+    with log.surviving("could not measure the gradient"):
+        scale += 1.0 if loss_scale is None else loss_scale
+        squares += gradients.squares(device)
+        recordings[-1].accumulated = squares.sum()
+        if ranks.peer == 0:
+            mass += _mass(recordings, scale, ranks.data_size)
+        done[:1] += 1
+    with log.surviving("could not compute the early warnings"):
+        if ranks.peer == 0:
+            health += health_sums()
+        done[1:] += 1
+
+    # Over the world: shards add up to the gradient, and data-parallel ranks' tokens to the mini-batch.
+    values = iter(ranks.add_up(vector))
+    (measured, watched), (scales,), layers, masses, sums = ([next(values) for _ in range(size)] for size in sizes)
+    if measured < ranks.size:
+        return None
+    factor = scales / ranks.size
+    norms = tuple(math.sqrt(square) / factor for square in layers)
+    return Reading(norms, Mass(*masses), factor, sums if watched == ranks.size else None)
+
+
+def _mass(recordings: Sequence[Recording], loss_scale: Tensor, data_size: int) -> Tensor:
+    weights = torch.cat([each.batch.weights.flatten() for each in recordings]).double()
+    pulls = torch.cat([_pull(each).flatten() for each in recordings]).double() / loss_scale
+    advantages = [each.batch.advantages for each in recordings]
+    drive = pulls if advantages[0] is None else torch.cat([each.flatten() for each in advantages if each is not None])
+    counted = weights > 0
+    activity = torch.where(drive != 0, 1, (pulls / weights).nan_to_num(1).clamp(max=1))
+    activity = torch.where(counted, activity, 0)
+    weights = torch.where(counted, weights, 0) / data_size
+    return torch.stack([counted.double(), weights, weights**2, activity**2, (activity * weights) ** 2]).sum(dim=1)
+
+
+def _pull(recording: Recording) -> Tensor:
+    """The size of each token's cotangents."""
+    weights = recording.batch.weights
+    sizes = (each.abs() for each in recording.cotangents if each is not None and each.shape == weights.shape)
+    return sum(sizes, torch.zeros_like(weights))
+
+
+def routine_overflow(recordings: Sequence[Recording], loss_scale: float) -> bool:
+    """Whether nothing on this rank but the loss scale can have made the gradient non-finite."""
+    for recording in recordings:
+        batch, counted = recording.batch, recording.batch.weights > 0
+        given = [recording.log_probs, *(getattr(batch, name) for name in PER_TOKEN_EVIDENCE)]
+        if not all(bool(each[counted].isfinite().all()) for each in given if each is not None):
+            return False
+        if batch.advantages is not None and not bool(batch.advantages.isfinite().all()):
+            return False
+        # A cotangent that overflowed is at least the largest float16.
+        pulls = _pull(recording).nan_to_num(0, torch.finfo(torch.float16).max)
+        if bool((pulls > _ORDINARY_LOAD * loss_scale * batch.weights)[counted].any()):
+            return False
+    return True

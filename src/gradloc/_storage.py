@@ -1,0 +1,119 @@
+"""Write records, the health log and the state, as docs/records.md describes them. No torch."""
+
+import json
+import math
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+RECORD_VERSION = HEALTH_VERSION = STATE_VERSION = 1
+HEALTH_FILE = "health.jsonl"
+STATE_FILE = "gradloc_state.json"
+
+
+class DiskLimit(Exception):
+    """The records have reached their limit."""
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+def encode(value: Any) -> bytes:
+    return json.dumps(_strict(value), allow_nan=False, separators=(",", ":")).encode() + b"\n"
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _strict(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(each) for each in value]
+    return _strict(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+class DumpFolder:
+    def __init__(self, path: str | os.PathLike[str], max_megabytes: float) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self._limit = max_megabytes * 1e6
+        self._used: int | None = None
+        self.full = False
+
+    def write_record(self, record: Mapping[str, Any]) -> Path:
+        """Write it whole, under a name that is not taken."""
+        data = encode(record)
+        self.path.mkdir(parents=True, exist_ok=True)
+        if self._used is None:
+            self._used = sum(file.stat().st_size for file in self.path.glob("spike_*.json"))
+        # Spikes that were not searched leave half of the space to those that are.
+        searched = record["reason"] != "backed_off"
+        if self._used + len(data) > self._limit * (1 if searched else 0.5):
+            self.full |= searched
+            raise DiskLimit(f"the records in {self.path} have reached their limit; raise gradloc.max_disk_mb")
+        stem = f"spike_step{record['global_step']:06d}_epoch{record['epoch']}_mini{record['mini_batch']}"
+        with _draft(self.path, data) as draft:
+            for attempt in count(1):
+                target = self.path / f"{stem}{'' if attempt == 1 else f'_{attempt}'}.json"
+                if _publish(draft, target):
+                    break
+        self._used += len(data)
+        return target
+
+    def append_health(self, line: Mapping[str, Any]) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with open(self.path / HEALTH_FILE, "a+b") as log:
+            if log.tell():
+                log.seek(-1, os.SEEK_END)
+                if log.read(1) != b"\n":
+                    log.write(b"\n")  # a kill cut the last line short
+            log.write(encode({"format_version": HEALTH_VERSION, "time": now(), **line}))
+
+
+def write_state(folder: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    with _draft(Path(folder), encode({"format_version": STATE_VERSION, **state})) as draft:
+        draft.replace(Path(folder, STATE_FILE))
+
+
+def read_state(folder: str | os.PathLike[str]) -> dict[str, Any] | None:
+    path = Path(folder, STATE_FILE)
+    if not path.exists():
+        return None
+    state: dict[str, Any] = json.loads(path.read_bytes())
+    if state["format_version"] > STATE_VERSION:
+        raise ValueError(f"{path} comes from a newer GradLoc; upgrade it")
+    return state
+
+
+@contextmanager
+def _draft(folder: Path, data: bytes) -> Iterator[Path]:
+    """The data on disk, under a name that no reader looks for."""
+    draft = folder / f".draft-{uuid.uuid4().hex}"
+    try:
+        with open(draft, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _publish(draft: Path, target: Path) -> bool:
+    try:
+        os.link(draft, target)  # unlike a rename, it never replaces
+    except FileExistsError:
+        return False
+    except OSError:  # a file system without hard links
+        if target.exists():
+            return False
+        draft.rename(target)
+    return True

@@ -1,0 +1,184 @@
+"""The hooks that the patch for verl 0.7.0 calls. Patched trees depend on these names and arguments."""
+
+import inspect
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from verl.trainer.ppo.core_algos import agg_loss
+from verl.utils.ulysses import get_ulysses_sequence_parallel_group
+
+from gradloc._batch import MicroBatch
+from gradloc._watcher import Watcher
+from gradloc.hosts._verl_settings import read_settings
+
+__all__ = ["ActorHooks", "TrainerHooks"]
+
+_HOST = "verl 0.7.0"
+_STEP_KEY, _STOP_KEY = "gradloc_global_step", "gradloc/stop_message"
+# These losses ignore `loss_agg_mode`.
+_SEQUENCE_LOSSES = ("gspo", "sapo", "geo_mean")
+
+Forward = Callable[..., tuple[Tensor | None, Tensor]]
+
+
+class TrainerHooks:
+    """On the driver."""
+
+    def __init__(self, config: Any) -> None:
+        actor = config.actor_rollout_ref.actor
+        read_settings(actor)
+        problems = []
+        if config.trainer.get("use_legacy_worker_impl") == "disable":
+            problems.append("the engine workers have no hooks: set trainer.use_legacy_worker_impl=auto")
+        if actor.strategy not in ("fsdp", "fsdp2"):
+            problems.append(f"{actor.strategy} has no hooks: set actor_rollout_ref.actor.strategy=fsdp or fsdp2")
+        if problems:
+            raise ValueError("GradLoc is switched on, but " + "; and ".join(problems) + ".")
+        self.stop_message: str | None = None
+
+    def before_update(self, batch: Any, global_step: int) -> None:
+        batch.meta_info[_STEP_KEY] = global_step
+
+    def after_update(self, output: Any) -> None:
+        message = output.meta_info["metrics"].pop(_STOP_KEY, None)
+        self.stop_message = message[0] if isinstance(message, list) else message
+
+
+class ActorHooks:
+    """On each rank's `DataParallelPPOActor`."""
+
+    def __init__(self, actor: Any) -> None:
+        _check_hooks_are_reached(type(actor))
+        self._actor, self._config = actor, actor.config
+        self._watcher = Watcher(actor.actor_module, read_settings(actor.config), host=_HOST)
+        self._stop_message: str | None = None
+        self._data: Any = None
+        self._rows: deque[Sequence[int]] = deque()
+        self._global_step = self._epoch = 0
+
+    @property
+    def stopped(self) -> bool:
+        return self._stop_message is not None
+
+    def set_tokenizer(self, tokenizer: Any) -> None:
+        self._watcher._builder.tokenizer = tokenizer
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        self._watcher.save(folder)
+
+    def load(self, folder: str | os.PathLike[str]) -> None:
+        self._watcher.load(folder)
+
+    def begin_update(self, data: Any) -> None:
+        if self._stop_message is not None:
+            # Only a recipe with its own loop gets here: verl's trainer has saved a checkpoint and ended.
+            raise RuntimeError(self._stop_message)
+        if self._actor.use_ulysses_sp:  # the group is set only for the length of an update
+            self._watcher._ranks.share_rows_in(get_ulysses_sequence_parallel_group())
+        self._data = data
+        # A recipe that calls `update_actor` itself sends no step number, so its updates are counted.
+        self._global_step = data.meta_info.get(_STEP_KEY, self._watcher._memory.global_step + 1)
+
+    def begin_step(self, epoch: int, mini_batch: int, micro_batch_rows: Sequence[Sequence[int]] | None) -> None:
+        """`micro_batch_rows` are the rows within the mini-batch that dynamic batching chose, or None."""
+        self._epoch, size = epoch, self._config.ppo_mini_batch_size
+        rows = range(mini_batch * size, min((mini_batch + 1) * size, len(self._data)))
+        if micro_batch_rows is None:
+            step = self._config.ppo_micro_batch_size_per_gpu
+            self._rows = deque(rows[start : start + step] for start in range(0, len(rows), step))
+        else:
+            self._rows = deque([rows[index] for index in chosen] for chosen in micro_batch_rows)
+
+    def tap(self, forward: Forward, loss_scale_factor: float) -> Forward:
+        def tapped(inputs: dict[str, Any], **options: Any) -> tuple[Tensor | None, Tensor]:
+            batch = self._describe(inputs, loss_scale_factor)
+            log_probs, entropy = self._watcher.record(partial(_log_probs_first, forward, inputs, options), batch)
+            return entropy, log_probs
+
+        return tapped
+
+    def step(self, optimizer_step: Callable[[], Tensor]) -> Tensor:
+        scaler, scale = self._actor.scaler, None
+        if scaler is not None and scaler.is_enabled():
+            scale = scaler.scale(
+                torch.ones((), device=self._actor.device_name)
+            )  # `get_scale` would wait for the device
+        outcome = self._watcher.finish_step(
+            self._global_step, epoch=self._epoch, loss_scale=scale, grad_clip=self._config.grad_clip
+        )
+        if outcome.stop:
+            self._stop_message = (
+                f"GradLoc stopped the run before a spike at step {self._global_step} reached the weights. "
+                f"Record: {outcome.record or 'none could be written'}"
+            )
+        return optimizer_step() if outcome.apply else torch.tensor(outcome.grad_norm)
+
+    def end_update(self) -> dict[str, Any]:
+        data, self._data = self._data, None
+        metrics: dict[str, Any] = dict(self._watcher.finish_batch())
+        if self.stopped and _STEP_KEY in data.meta_info:  # only `TrainerHooks` takes text out of the metrics
+            metrics[_STOP_KEY] = self._stop_message
+        return metrics
+
+    def _describe(self, inputs: dict[str, Any], loss_scale_factor: float) -> MicroBatch:
+        rows, columns = list(self._rows.popleft()), self._data.non_tensor_batch
+        scores, mask = self._data.batch.get("token_level_scores", None), inputs["response_mask"]
+        return MicroBatch(
+            input_ids=inputs["input_ids"],
+            attention_mask=inputs["attention_mask"],
+            weights=self._weights(mask) * loss_scale_factor,
+            advantages=inputs["advantages"],
+            old_log_probs=inputs["old_log_probs"],
+            rollout_log_probs=inputs.get("rollout_log_probs"),
+            importance_weights=inputs.get("rollout_is_weights"),
+            ref_log_probs=inputs.get("ref_log_prob"),
+            rows=rows,
+            samples=[_sample(columns, row) for row in rows],
+            groups=[str(columns["uid"][row]) for row in rows] if "uid" in columns else None,
+            rewards=None if scores is None else scores[rows].sum(dim=-1).to(mask.device, non_blocking=True),
+        )
+
+    def _weights(self, mask: Tensor) -> Tensor:
+        """Differentiate verl's own aggregation, so that there is no second copy of it."""
+        config = self._config
+        by_sequence = config.policy_loss.get("loss_mode", "vanilla") in _SEQUENCE_LOSSES
+        ones = torch.ones(mask.shape, device=mask.device, requires_grad=True)
+        mode = "seq-mean-token-mean" if by_sequence else config.loss_agg_mode
+        (weights,) = torch.autograd.grad(agg_loss(ones, mask, mode, **config.global_batch_info), ones)
+        return torch.where(mask.bool(), weights, 0)
+
+
+def _log_probs_first(forward: Forward, inputs: dict[str, Any], options: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+    entropy, log_probs = forward(inputs, **options)
+    return log_probs, entropy
+
+
+def _sample(columns: dict[str, Any], row: int) -> dict[str, Any]:
+    sample: dict[str, Any] = {name: columns[name][row] for name in ("index", "uid", "data_source") if name in columns}
+    extra = columns["extra_info"][row] if "extra_info" in columns else None
+    if isinstance(extra, dict) and "index" in extra:  # the rollout may have taken the `index` column away
+        sample["index"] = extra["index"]
+    return sample
+
+
+def _check_hooks_are_reached(actor_class: type) -> None:
+    """Refuse a subclass whose `update_policy` neither has the hooks nor calls the one that has."""
+    for each in actor_class.__mro__:
+        if "update_policy" not in vars(each):
+            continue
+        try:
+            source = inspect.getsource(each)
+        except (OSError, TypeError):
+            continue
+        if "self.gradloc" in source:
+            return
+        if ".update_policy(" not in source:
+            raise ValueError(
+                f"GradLoc is switched on, but {each.__name__}.update_policy has no hooks. Give it those of "
+                "DataParallelPPOActor.update_policy, or set actor_rollout_ref.actor.spike_detection=False."
+            )
