@@ -1,0 +1,42 @@
+"""Puts a patched copy of verl 0.7.0 first on the path. The installed one stays stock, for comparison."""
+
+import importlib.metadata
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from gradloc._patching import PINNED_VERSION
+from gradloc._patching.copy import installed_verl, patched_copy
+
+pytest.register_assert_rewrite("support")
+
+TESTS = Path(__file__).parent
+PATCHED = TESTS.parent / "build" / "patched"
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+_paths = [str(TESTS)]
+# The other hosts' environment has a newer verl, which takes no patch.
+if importlib.metadata.version("verl") == PINNED_VERSION:
+    sys.path.insert(0, str(patched_copy(PATCHED)))
+    _paths.append(str(PATCHED))
+os.environ["PYTHONPATH"] = os.pathsep.join([*_paths, *filter(None, [os.environ.get("PYTHONPATH")])])
+
+
+@pytest.fixture(scope="session")
+def patched_verl():
+    return PATCHED
+
+
+@pytest.fixture(scope="session")
+def stock_verl():
+    return installed_verl().parent
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(count, function, *args)` runs the function on real ranks, and returns each one's result."""
+    from support.ranks import RankPool
+
+    with RankPool(preload=["support.actor"] if str(PATCHED) in sys.path else []) as pool:
+        yield pool.run
