@@ -45,12 +45,11 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--host", choices=HOSTS, default="verl", help="the trainer to run (default: %(default)s)")
     parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="settings for the trainer")
     options = parser.parse_intermixed_args(argv)
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     # The trainer has a session of its own, so these signals must unwind the stack to end it.
     stops = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGTERM, signal.SIGHUP)}
     try:
         host = cast(Host, import_module(HOSTS[options.host]))
-        return _demo(host, options.output.expanduser().absolute(), options.tiny, options.overrides, console)
+        return _demo(host, options.output.expanduser().absolute(), options.tiny, options.overrides, terminal())
     except (DemoError, PatchError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 1
@@ -60,6 +59,11 @@ def main(argv: Sequence[str]) -> int:
     finally:
         for number, handler in stops.items():
             signal.signal(number, handler)
+
+
+def terminal() -> Console:
+    """A console on which a model's text stays text."""
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def _demo(host: Host, out: Path, tiny: bool, overrides: Sequence[str], console: Console) -> int:

@@ -9,9 +9,8 @@ from typing import Any
 
 from gradloc._patching import PINNED_VERSION
 from gradloc._patching.tree import is_patched
-from gradloc._settings import settings_from
+from gradloc.hosts._verl_settings import read_settings
 
-_ACTOR_KEYS = ("grad_norm_threshold", "bisect_budget_steps", "bisect_dump_dir", "spike_detection")
 _MAKE_DATA = "`gradloc prepare-data` makes both files from your questions and answers"
 _STACK = "docs/launch.md says how to install the GPU stack"
 
@@ -59,14 +58,10 @@ def _data_not_found(arguments: Sequence[str]) -> Iterator[str]:
 
 def _settings(config: Any) -> Iterator[str]:
     actor, correction = config.actor_rollout_ref.actor, config.algorithm.rollout_correction
-    values = {**actor.gradloc, **{key: actor[key] for key in _ACTOR_KEYS}}
-    values.pop("_target_", None)
-    if values["bisect_dump_dir"] is None:
-        del values["bisect_dump_dir"]
     try:
-        settings_from(values)
+        read_settings(actor)
     except ValueError as error:
-        yield from (line.strip() for line in str(error).splitlines() if not line.endswith(":"))
+        yield "; ".join(line.strip() for line in str(error).splitlines()).replace(":;", ":")
     corrects = correction.rollout_is or correction.rollout_rs
     if corrects and not config.actor_rollout_ref.rollout.calculate_log_probs:
         yield "rollout correction does nothing without actor_rollout_ref.rollout.calculate_log_probs=True: set it"
