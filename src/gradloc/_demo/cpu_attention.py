@@ -44,7 +44,7 @@ def install_attention() -> str:
         wrapper = monkey_patch._ulysses_flash_attention_forward
         return wrapper(query, key, value, attention_mask, query.shape[1], **options), None
 
-    monkey_patch._flash_attention_forward = _attend
+    monkey_patch._flash_attention_forward = _attend  # type: ignore[assignment]
     AttentionInterface.register(ATTENTION, attention)
     AttentionMaskInterface.register(ATTENTION, flash_attention_mask)
     return ATTENTION
@@ -77,16 +77,11 @@ def _attend(
             sequences = list(torch.arange(query_length, device=query.device).tensor_split(starts.tolist()))
         else:
             sequences = [attention_mask[row].nonzero().flatten()]
-        pieces = [
-            scaled_dot_product_attention(
-                *(states[row, columns].transpose(0, 1)[None] for states in (query, key, value)),
-                dropout_p=dropout,
-                is_causal=True,
-                scale=scaling,
-                enable_gqa=True,
-            )[0].transpose(0, 1)
-            for columns in sequences
-        ]
+        pieces = []
+        for columns in sequences:
+            q, k, v = (states[row, columns].transpose(0, 1)[None] for states in (query, key, value))
+            piece = scaled_dot_product_attention(q, k, v, None, dropout, is_causal=True, scale=scaling, enable_gqa=True)
+            pieces.append(piece[0].transpose(0, 1))
         attended = torch.cat(pieces)
         rows.append(attended.new_zeros(query.shape[1:]).index_copy(0, torch.cat(sequences), attended))
     return torch.stack(rows)

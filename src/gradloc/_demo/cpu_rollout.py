@@ -18,7 +18,7 @@ class CpuRollout(BaseRollout):
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._model: Any = AutoModelForCausalLM.from_pretrained(self.model_config.local_path, dtype=torch.float32)
+        self._model: Any = AutoModelForCausalLM.from_pretrained(str(self.model_config.local_path), dtype=torch.float32)
         self._waiting: dict[tuple[float, float], list[tuple[list[int], asyncio.Future[TokenOutput]]]] = {}
 
     async def resume(self, tags: list[str]) -> None:
@@ -84,7 +84,7 @@ class CpuReplica(RolloutReplica):
 
     async def launch_servers(self) -> None:
         self.servers = self.workers
-        self._server_handle = SimpleNamespace(generate=_Generate(self.workers[0]))
+        self._server_handle: Any = SimpleNamespace(generate=_Generate(self.workers[0]))
 
 
 class _Generate:

@@ -46,7 +46,7 @@ def _use_gloo() -> None:
 def _allow_fsdp() -> None:
     """FSDP1 refuses to broadcast CPU weights, which gloo can do, and pins offloaded ones, which takes a GPU."""
     _init_utils._check_module_states_for_sync_module_states = lambda module_states: None
-    torch.Tensor.pin_memory = lambda self, device=None: self  # type: ignore[method-assign]
+    torch.Tensor.pin_memory = lambda self, device=None: self  # type: ignore[assignment, method-assign, return-value]
 
 
 _complete_cpu_module()

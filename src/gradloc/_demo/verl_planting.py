@@ -38,4 +38,4 @@ def _plant(trainer: RayPPOTrainer, batch: DataProto) -> None:
     trainer.total_training_steps = min(trainer.total_training_steps, trainer.global_steps + 1)
 
 
-RayPPOTrainer._compute_old_log_prob = _plant_then_compute
+RayPPOTrainer._compute_old_log_prob = _plant_then_compute  # type: ignore[assignment, method-assign]
