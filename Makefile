@@ -1,6 +1,7 @@
 # make setup    create .venv with the CPU stack, and download the demo's model
 # make demo     plant a fault in a real GRPO run and find it   [OUT=dir] [TINY=1] [HOST=verl]
 # make test     run the tests                                  [PYTEST_ARGS=...]
+# make study    train small models to compare the remedies     [PART=name]
 # make lint     run ruff, mypy and shellcheck
 
 # The pins need Python 3.11 or 3.12.
@@ -10,13 +11,14 @@ VENV ?= .venv
 # Only the command line sets these: shells and CI systems have variables of the same names.
 HOST := verl
 OUT := outputs/demo
+PART :=
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 TORCH := $(shell grep '^torch==' constraints/cpu.txt)
 SCRIPTS := .ci/run $(wildcard *.sh)
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test study lint
 
 setup: $(VENV)/.installed $(VENV)/.downloaded
 
@@ -40,6 +42,9 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+study: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.study $(addprefix --part ,$(PART))
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from itertools import product
 from statistics import fmean, median, stdev
 from typing import Any
 
@@ -89,12 +90,13 @@ def _spurious_objective(history: History) -> str | None:
 
 
 def _overshoot(history: History) -> str | None:
-    for source in ("in_sample", "held_out"):
-        gains = history.last(f"{source}/gain", 5)
-        second = history.level(f"{source}/second_order", 5)
-        if gains and max(gains) < 0 and median(gains) < -0.05 and second < median(gains) / 2:
+    # The sign of a noisy gain repeats 5 times by chance, so a small loss has to last longer than a large one.
+    for source, (steps, loss) in product(("in_sample", "held_out"), ((5, 1.0), (10, 0.05))):
+        gains = history.last(f"{source}/gain", steps)
+        second = history.level(f"{source}/second_order", steps)
+        if gains and max(gains) < 0 and median(gains) < -loss and second < median(gains) / 2:
             return (
-                f"Updates overshoot: for 5 steps in a row they lowered the estimated log-odds of success, by "
+                f"Updates overshoot: for {steps} steps in a row they lowered the estimated log-odds of success, by "
                 f"{-median(gains):.3g} a step ({source.replace('_', '-')} rows), and the second-order term is the "
                 "reason. Halve the learning rate."
             )
