@@ -21,7 +21,7 @@ def interval(values: Sequence[float]) -> tuple[float, float]:
 
 
 def fall_step(run: Run) -> int | None:
-    """The first step of the first five whose mean reward, like its own, is FALL under the best five-step mean so far."""
+    """The first step whose reward, and its mean with the next four, are FALL under the best five-step mean so far."""
     rewards, best = run["rewards"], 0.0
     for index in range(1, len(rewards) - 4):
         best = max(best, fmean(rewards[max(index - 5, 0) : index]))

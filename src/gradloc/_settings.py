@@ -30,7 +30,7 @@ class Settings:
     max_disk_mb: float = 1024
     step_size_pass: bool = False
     layer_clip: bool = False
-    layer_clip_alpha: float = 3.0
+    layer_clip_alpha: float = 2.0
     layer_clip_decay: float | None = 0.95
     layer_clip_warmup_steps: int = 10
     layer_clip_published: bool = False

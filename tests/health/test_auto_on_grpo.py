@@ -1,4 +1,4 @@
-"""`grad_norm_threshold=auto` on a real GRPO run without faults: the study's, with a seed that the study does not use."""
+"""`grad_norm_threshold=auto` on a real GRPO run without faults: that of the study, with a new seed."""
 
 import sys
 from pathlib import Path
