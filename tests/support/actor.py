@@ -56,6 +56,7 @@ class Setup:
     replicas: int = 1
     ulysses: int = 1
     remove_padding: bool = False
+    sdpa: bool = False
     checkpointing: str | None = None  # "plain" or "reentrant"
     offload: str | None = None  # "policy", "activations" or "between steps"
     lora: bool = False
@@ -95,7 +96,8 @@ def stock_actor_class():
 
 def plain_model(setup):
     install_padding()
-    attention = install_attention() if setup.remove_padding else "sdpa"
+    # Building sdpa's mask takes longer than a tiny model's whole pass.
+    attention = "sdpa" if setup.sdpa or (setup.pretrained and not setup.remove_padding) else install_attention()
     if setup.pretrained:
         return AutoModelForCausalLM.from_pretrained(setup.pretrained, attn_implementation=attention)
     model = tiny_model(setup.seed, attn_implementation=attention, initializer_range=0.1, **setup.model)
@@ -103,8 +105,9 @@ def plain_model(setup):
         torch.default_generator.manual_seed(setup.seed)
         if setup.experts:
             fields = {key: value for key, value in model.config.to_dict().items() if key != "model_type"}
+            # Few enough that every micro-batch uses them all: stock FSDP2 crashes when ranks use different ones.
             model = Qwen3MoeForCausalLM(
-                Qwen3MoeConfig(**fields, num_experts=8, num_experts_per_tok=2, moe_intermediate_size=32)
+                Qwen3MoeConfig(**fields, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
             )
         if setup.lora:
             model.enable_input_require_grads()
@@ -140,6 +143,8 @@ def shard(model, setup):
 
 def actor_config(setup, **settings):
     top = {name: settings.pop(name) for name in list(settings) if name in FSDPActorConfig.__dataclass_fields__}
+    policy_loss = PolicyLossConfig(loss_mode=setup.loss)
+    policy_loss.rollout_correction = {}  # bypass_mode needs one
     return FSDPActorConfig(
         strategy=setup.strategy,
         rollout_n=1,
@@ -149,7 +154,7 @@ def actor_config(setup, **settings):
         use_remove_padding=setup.remove_padding,
         ulysses_sequence_parallel_size=setup.ulysses,
         fsdp_config=FSDPEngineConfig(dtype=setup.dtype),
-        policy_loss=PolicyLossConfig(loss_mode=setup.loss),
+        policy_loss=policy_loss,
         gradloc=settings,
         **setup.config | top,
     )
@@ -199,7 +204,8 @@ class Run:
             logging.getLogger("gradloc").removeHandler(handler)
             if setup.offload == "between steps":
                 fsdp_utils.offload_fsdp_model_to_cpu(self.model, empty_cache=False)
-                fsdp_utils.load_fsdp_model_to_gpu(self.model)
+                if device().type != "cpu":
+                    fsdp_utils.load_fsdp_model_to_gpu(self.model)
 
     def records(self):
         """On every rank, though only rank 0 writes."""

@@ -60,7 +60,7 @@ def heaviest_micro_batch(ledger: Ledger) -> tuple[Span, float]:
             break
         parts[span] = part_of(ledger, span)
     # A replayed reference reproduces by construction.
-    if len(parts) == len(census.micro_batches) and not ledger.gone and sum(parts.values()) < total / 2:
+    if len(parts) == len(census.micro_batches) and not ledger.gone and sum(parts.values()) + 1 - total < 0.5:
         raise NotReproducible
     return max(parts.items(), key=lambda item: item[1])
 
