@@ -109,7 +109,7 @@ def health_line(step, spikes=(), warning=None, mini_batches=2):
     return {
         "format_version": 1,
         "global_step": step,
-        "metrics": {"gradloc/rho_std": 0.01 * step, "gradloc/entropy": noise.random(), "gradloc/undefined": None},
+        "metrics": {"gradloc/discrepancy/std": 0.01 * step, "gradloc/entropy": noise.random(), "gradloc/absent": None},
         "warnings": [{"rule": "discrepancy", "message": warning}] if warning else [],
         "steps": steps,
     }

@@ -91,7 +91,7 @@ def test_a_spike_shows_its_token_why_and_what_to_paste(visit):
     page = visit(*every_kind(), address="#spike-2")
     page.locator(".choices button").nth(2).click()
     shown = page.locator(".blamed:visible")
-    expect(shown.locator("mark.focus")).to_have_attribute("title", "position 880, 100% of the row's largest")
+    expect(shown.locator("mark.focus")).to_have_attribute("title", "position 880")
     shown.locator(".response").scroll_into_view_if_needed()
     expect(shown.locator("mark.focus")).to_be_in_viewport()
     assert shown.locator(".response").text_content().replace("↵", "") == "".join(response(900))
@@ -110,8 +110,11 @@ def test_a_spike_shows_its_token_why_and_what_to_paste(visit):
     expect(page.locator("#spikes a:visible b")).to_have_text(["Step 27", "Step 31"])
     page.keyboard.press("j")
     expect(page.locator(".headline")).to_contain_text("backed off")
-    page.select_option("#metric", "gradloc/rho_std")
-    assert page.evaluate("document.getElementById('metric-chart').data[0].y.slice(0, 2)") == [0.01, 0.02]
+    plotted = "document.getElementById('metric-chart').data[0].y.slice(0, 2)"
+    assert page.evaluate(plotted) == [0.01, 0.02]
+    page.select_option("#metric", "gradloc/entropy")
+    entropies = [health_line(step)["metrics"]["gradloc/entropy"] for step in (1, 2)]
+    assert page.evaluate(plotted) == pytest.approx(entropies, rel=1e-4)
 
 
 def test_markup_stays_text_and_nothing_overflows_a_phone(visit):

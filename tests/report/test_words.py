@@ -18,7 +18,7 @@ from gradloc._report.load import load
         (math.nan, "NaN"),
         (-math.inf, "-inf"),
         (0.0, "0"),
-        (1.0052, "1.0052"),
+        (1.0052, "1.01"),
         (999.7, "1,000"),
         (162754.8, "162,755"),
         (3.2e9, "3.2e9"),
@@ -43,6 +43,12 @@ def test_numbers(value, expected):
 )
 def test_a_token_is_never_blank(text, expected):
     assert words.safe(words.token(Culprit(rank=0, row=0, position=0, token_id=7, token_text=text))) == expected
+
+
+def test_evidence_keeps_the_decimals_of_a_ratio_and_names_only_flags_that_are_set():
+    evidence = {"row_ratio": 1.00523, "not_finite": ["advantages"], "on": True, "off": False, "absent": None, "zero": 0}
+    item = Culprit(rank=0, row=0, position=0, token_id=7, evidence=evidence)
+    assert words.evidence(item) == "row ratio: 1.0052 · not finite: advantages · on · zero: 0"
 
 
 def test_a_shell_takes_pasted_overrides_word_for_word():

@@ -35,10 +35,10 @@ def character_span(tokens: list[str], position: int) -> range:
 
 
 def shade(value: float | None) -> int:
-    """A shade in percent. One that is not finite is the darkest."""
+    """How dark to draw a token, from 0 to 100. The cube root keeps the rest of a row visible beside a culprit."""
     if value is None:
         return 0
-    return round(100 * min(max(value, 0), 1)) if math.isfinite(value) else 100
+    return round(100 * min(max(value, 0), 1) ** (1 / 3)) if math.isfinite(value) else 100
 
 
 def darkest(text: RowText) -> int:

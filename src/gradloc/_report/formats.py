@@ -123,10 +123,8 @@ class Record(Versioned, kw_only=True):
 
     @property
     def blamed(self) -> list[Blamed]:
-        """Everything blamed, beginning with what the verdict names."""
-        if self.verdict == "input":
-            return [*self.inputs, *self.culprits, *self.sequences]
-        return [*self.culprits, *self.sequences, *self.inputs]
+        """Everything blamed, in the order in which it decides the verdict."""
+        return [*self.inputs, *self.sequences, *self.culprits]
 
     @property
     def update(self) -> tuple[int, int, int]:

@@ -39,8 +39,6 @@ def number(value: float | None) -> str:
         return "NaN"
     if 999.5 <= abs(value) < 1e6:
         return f"{value:,.0f}"
-    if 0.95 < value < 1.05:  # Ratios matter in their third decimal.
-        return f"{value:.5g}"
     return f"{value:.3g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
 
 
@@ -67,6 +65,8 @@ def count(amount: int, noun: str, plural: str = "") -> str:
 def value(item: Any) -> str:
     if isinstance(item, list):
         return ", ".join(map(value, item))
+    if isinstance(item, float) and 0.95 < item < 1.05:  # Probability ratios matter in their third decimal.
+        return f"{item:.5g}"
     if item in ("nan", "inf", "-inf"):
         return number(float(item))
     return number(item) if item is None or isinstance(item, float) else str(item)
@@ -122,9 +122,9 @@ def size(item: Blamed, record: Record) -> str:
 
 
 def evidence(item: Blamed) -> str:
-    return " · ".join(
-        f"{name(key)} {value(entry)}" for key, entry in (item.evidence or {}).items() if entry is not None
-    )
+    """A flag is named only if it is set."""
+    known = ((name(key), entry) for key, entry in (item.evidence or {}).items() if entry is not False)
+    return " · ".join(key if entry is True else f"{key}: {value(entry)}" for key, entry in known if entry is not None)
 
 
 def cause(record: Record) -> str | None:

@@ -34,7 +34,7 @@
         if (token === "" && marks.some(([, to]) => position === to - 1)) element.textContent = "\ufffd";
         if (marks.some(([from]) => from === focus)) element.className = "focus";
         if (shades[offset]) element.style.setProperty("--shade", shades[offset] / 100);
-        element.title = `position ${position}` + (offset in shades ? `, ${shades[offset]}% of the row's largest` : "");
+        element.title = `position ${position}`;
         if (position === focus) target = element;
         content.append(element);
       });
