@@ -27,6 +27,7 @@ def main() -> None:
         )
         page.goto(f"{arguments.report.resolve().as_uri()}#spike-{arguments.spike}")
         page.wait_for_selector("body[data-ready]")
+        page.locator(".folder").evaluate("element => element.remove()")  # A published picture needs no local path.
         last = page.query_selector("body" if arguments.whole else "#spike") or page.query_selector("body")
         height = last.evaluate("element => element.getBoundingClientRect().bottom + scrollY + 10") if last else 900
         clip = {"x": 0, "y": 0, "width": arguments.width, "height": height}
