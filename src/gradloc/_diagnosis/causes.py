@@ -24,6 +24,11 @@ class Cause:
     factors: Factors = field(default_factory=dict)
 
 
+def _number(value: float) -> str:
+    """Three significant digits, written out where that is still easy to read."""
+    return f"{float(f'{value:.3g}'):,.0f}" if 100 <= value < 1e9 else f"{value:.3g}"
+
+
 def exploding_layers(names: Sequence[str], layers: Sequence[float], healthy: Sequence[float] | None) -> list[str]:
     """The layers that have grown far more than the calmest, largest first."""
     if not healthy or not layers:
@@ -65,7 +70,7 @@ def _explain(blamed: Blamed, factors: Factors, typical: dict[str, float], layers
     top = max(factors, key=lambda name: factors[name]["ratio"], default=None)
     if top is None or not factors[top]["ratio"] >= _LARGE:
         return "unknown", "No known factor of its gradient is far above the batch's typical value.", ""
-    size = f"{factors[top]['value']:.3g}, {factors[top]['ratio']:,.0f} times the batch's typical value"
+    size = f"{_number(factors[top]['value'])}, or {_number(factors[top]['ratio'])} times the batch's typical value"
     if top == "advantage":
         return "advantage_outlier", f"Its advantage is {size}.", ""
     if top == "aggregation_weight":
@@ -99,7 +104,7 @@ def _mismatch(blamed: Blamed, typical: dict[str, float], *, weighted: bool) -> t
         which = "this token" if blamed.kind == "culprits" else "one token of this row"
         return (
             "token_mismatch",
-            f"The trainer finds {which} {facts['rollout_ratio']:.3g} times as likely as the rollout did.",
+            f"The trainer finds {which} {_number(facts['rollout_ratio'])} times as likely as the rollout did.",
         )
     # A weight built on the row's disagreement is proof enough. Otherwise it has to exceed the batch's noise.
     noise = max(math.log(_ROW_MISMATCH), 4 * typical.get("mismatch", 0) / math.sqrt(length))

@@ -214,8 +214,12 @@ class _RowView:
         length = int(shown.max()) + 1 if len(shown) else 0
         prior = tokens.prior[row, :length]
         shades = finite(prior / prior.max()) if length else prior
-        shades = shades.masked_fill(~tokens.pull[row, :length].isfinite(), 1).round(decimals=3)
+        shades = shades.masked_fill(~tokens.pull[row, :length].isfinite(), 1)
         ids = tokens.ids[row]
         return Text(
-            rank, name, ids[:split][attended[:split]].tolist(), ids[split : split + length].tolist(), shades.tolist()
+            rank,
+            name,
+            ids[:split][attended[:split]].tolist(),
+            ids[split : split + length].tolist(),
+            [float(f"{shade:.2g}") for shade in shades.tolist()],
         )

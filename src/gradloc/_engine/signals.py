@@ -63,7 +63,7 @@ def summarize(signal: Tensor, ids: Tensor, live: Tensor) -> Signal | None:
     several = top.indices[: int(gaps.nonzero().max()) + 1] if bool(gaps.any()) else hot.nonzero().flatten()
     suspects = [tuple(hot.nonzero().flatten().tolist()), (last,), tuple(sorted(several.tolist()))]
 
-    predicted = peak + 1 - (len(ids) - len(live))
+    predicted = last + 1 - (len(ids) - len(live))
     return Signal(
         energy=float(signal.square().sum()),
         calm_energy=float(signal.masked_fill(hot, 0).square().sum()),

@@ -161,7 +161,7 @@ def _extreme_advantages(history: History) -> str | None:
     if not share > 0:
         return None
     return (
-        f"{100 * share:.2g}% of the tokens have an advantage beyond {EXTREME_ADVANTAGE:g} in size, or not finite. "
+        f"{100 * share:.3g}% of the tokens have an advantage beyond {EXTREME_ADVANTAGE:g} in size, or not finite. "
         "Bound the reward, or normalize advantages within each group."
     )
 
