@@ -1,6 +1,7 @@
 # make setup    create .venv with the CPU stack, and download the demo's model
-# make demo     plant a fault in a real GRPO run and find it   [OUT=dir] [TINY=1] [HOST=verl]
-# make test     run the tests                                  [PYTEST_ARGS=...]
+# make demo     plant a fault in a real GRPO run and find it   [OUT=dir] [TINY=1] [HOST=verl|trl]
+# make test     run the tests, in both environments            [PYTEST_ARGS=...]
+# make test-hosts   run only those on TRL and verl 0.9.1       [PYTEST_ARGS=...]
 # make study    train small models to compare the remedies     [PART=name]
 # make lint     run ruff, mypy and shellcheck
 
@@ -8,40 +9,53 @@
 PYTHON ?= $(shell for name in python3 python3.11 python3.12; do \
 	$$name -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null && echo $$name && break; done)
 VENV ?= .venv
+# TRL and verl 0.9.1 get an environment of their own: they need transformers 5, and verl 0.7.0 needs 4.
+HOSTS_VENV ?= $(VENV)-hosts
 # Only the command line sets these: shells and CI systems have variables of the same names.
 HOST := verl
 OUT := outputs/demo
 PART :=
 
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --disable-pip-version-check
+PIP = $(@D)/bin/python -m pip install --disable-pip-version-check
 TORCH := $(shell grep '^torch==' constraints/cpu.txt)
 SCRIPTS := .ci/run $(wildcard *.sh)
 
-.PHONY: setup demo test study lint
+.PHONY: setup demo test test-hosts study lint
 
 setup: $(VENV)/.installed $(VENV)/.downloaded
 
-$(BIN)/python:
+$(BIN)/python $(HOSTS_VENV)/bin/python:
 	@test -n "$(PYTHON)" || { echo "error: found no Python 3.11 or 3.12; name one with make PYTHON=..." >&2; exit 1; }
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(@:/bin/python=)
+
+$(VENV)/.installed: EXTRAS := demo,dev
+$(VENV)/.installed: constraints/cpu.txt | $(BIN)/python
+$(HOSTS_VENV)/.installed: EXTRAS := dev-hosts
+$(HOSTS_VENV)/.installed: constraints/hosts.txt | $(HOSTS_VENV)/bin/python
 
 # torch's CPU build is several GB smaller, but only some indexes have it. TORCH_INDEX_URL names one that does.
-$(VENV)/.installed: pyproject.toml constraints/cpu.txt | $(BIN)/python
+$(VENV)/.installed $(HOSTS_VENV)/.installed: pyproject.toml
 	@$(PIP) --quiet --no-deps $(if $(TORCH_INDEX_URL),--index-url "$(TORCH_INDEX_URL)") "$(TORCH)+cpu" 2>/dev/null \
 		|| echo "pip finds no CPU-only build of torch, so it takes the default one. That runs on CPU too."
-	$(PIP) --quiet --constraint constraints/cpu.txt --editable ".[demo,dev]"
+	$(PIP) --quiet --constraint $(filter constraints/%,$^) --editable ".[$(EXTRAS)]"
 	@touch $@
 
 $(VENV)/.downloaded: | $(VENV)/.installed
 	$(BIN)/python -m gradloc._demo.task
 	@touch $@
 
-demo: setup
-	$(BIN)/python -m gradloc demo --host "$(HOST)" --output "$(OUT)" $(if $(filter-out 0,$(TINY)),--tiny)
+DEMO_VENV := $(if $(filter trl,$(HOST)),$(HOSTS_VENV),$(VENV))
+demo: $(if $(filter trl,$(HOST)),$(HOSTS_VENV)/.installed,setup)
+	$(DEMO_VENV)/bin/python -m gradloc demo --host "$(HOST)" --output "$(OUT)" $(if $(filter-out 0,$(TINY)),--tiny)
 
+# A selection of paths or names in PYTEST_ARGS runs in the first environment alone.
 test: setup
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(if $(filter tests% -k%,$(PYTEST_ARGS)),,@$(MAKE) --no-print-directory test-hosts)
+
+test-hosts: $(HOSTS_VENV)/.installed
+	$(HOSTS_VENV)/bin/python -m pytest -o testpaths=tests/hosts $(PYTEST_ARGS)
 
 study: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.study $(addprefix --part ,$(PART))

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from gradloc._patching import PINNED_VERSION
 from gradloc._presets import PRESETS
 
 _TEXTS = {
     "token_mismatch": "Truncate the token importance weights. If it recurs, check the precision of the rollout engine.",
-    "sequence_mismatch": "Mask the rows on which trainer and rollout drift apart, and truncate the weights.",
+    "sequence_mismatch": "Mask the rows on which trainer and rollout drift apart.",
     "layer_explosion": "Clip each layer against its own scale, so that these layers do not swamp the others.",
     "input": "Check this token's embedding row: a norm near zero explodes under RMSNorm. LayerClip contains it.",
     "ratio_explosion": "Close the clip range and the dual clip, or make fewer updates from each batch.",
@@ -42,6 +43,7 @@ _OWN = {
 }
 
 _ACTOR = "actor_rollout_ref.actor"
+_VERL_ROLLOUT_LOG_PROBS = "actor_rollout_ref.rollout.calculate_log_probs=True"
 _PRESET_FOR = {
     "token_mismatch": "tis",
     "sequence_mismatch": "seqclip",
@@ -55,26 +57,52 @@ _VERL = {
     "entropy": (f"{_ACTOR}.entropy_coeff=0",),
     "aggregation_weight": (f"{_ACTOR}.loss_agg_mode=seq-mean-token-sum-norm",),
 }
+# The plugin's hosts have no run_experiment.sh, and other names for rejection.
+_VERL_PLUGIN = _VERL | {
+    "token_mismatch": PRESETS["tis"],
+    "sequence_mismatch": (
+        _VERL_ROLLOUT_LOG_PROBS,
+        "algorithm.rollout_correction.rollout_rs=seq_mean_k1",
+        "algorithm.rollout_correction.rollout_rs_threshold=1.005",
+    ),
+}
+# Arguments of `GRPOConfig`.
+_TRL = {
+    "token_mismatch": ("vllm_importance_sampling_mode=token_truncate", "vllm_importance_sampling_clip_max=5.0"),
+    "sequence_mismatch": ("vllm_importance_sampling_mode=sequence_mask", "vllm_importance_sampling_clip_max=3.0"),
+    "ratio_explosion": ("epsilon=0.2", "epsilon_high=0.28", "delta=3.0"),
+    "advantage_outlier": ("scale_rewards=group",),
+    "kl_term": ("beta=0.0",),
+    "entropy": ("entropy_coef=0.0", "use_adaptive_entropy=False"),
+    "aggregation_weight": ("loss_type=dr_grpo",),
+}
 
 
 def advice_for(key: str, host: str) -> dict[str, Any]:
-    preset, own = None, _OWN.get(key)
+    text, preset, own = _TEXTS[key], None, _OWN.get(key)
     overrides = [own] if own else []
     if host.startswith("verl"):
-        preset = _PRESET_FOR.get(key)
+        patched = host.partition(" ")[2] in ("", PINNED_VERSION)
+        preset = _PRESET_FOR.get(key) if patched else None
         if preset:
             overrides = list(PRESETS[preset])
         elif own:
-            overrides = [f"{_ACTOR}.{own}" if own.startswith("bisect_") else f"{_ACTOR}.gradloc.{own}"]
+            # Hydra needs `++` for a key that verl's own files do not declare.
+            overrides = [f"{'' if patched else '++'}{_ACTOR}{'' if own.startswith('bisect_') else '.gradloc'}.{own}"]
         else:
-            overrides = list(_VERL.get(key, ()))
-    return {"text": _TEXTS[key], "overrides": overrides, "preset": preset}
+            overrides = list((_VERL if patched else _VERL_PLUGIN).get(key, ()))
+    elif host.startswith("trl"):
+        overrides = overrides or list(_TRL.get(key, ()))
+        if key == "kl_term":
+            text = "TRL has no clamped KL estimator: lower the coefficient, or train without the term."
+        if overrides:
+            text += f" Set this in {'the call to attach' if own else 'GRPOConfig'}."
+    return {"text": text, "overrides": overrides, "preset": preset}
 
 
 def missing_evidence(absent: list[str], host: str) -> list[dict[str, str | None]]:
     """Importance weights and reference log-probs are not missed: a loss without them has no such factor."""
-    settings = (
-        {"rollout_log_probs": "actor_rollout_ref.rollout.calculate_log_probs=True"} if host.startswith("verl") else {}
-    )
-    needed = ("advantages", "old_log_probs", "rollout_log_probs")
-    return [{"evidence": name, "setting": settings.get(name)} for name in absent if name in needed]
+    # Without vLLM, TRL samples from the model that it trains, and keeps no log-probs of that.
+    rollout = {"verl": _VERL_ROLLOUT_LOG_PROBS, "trl": "use_vllm=True"}.get(host.partition(" ")[0])
+    settings = {"advantages": None, "old_log_probs": None, "rollout_log_probs": rollout}
+    return [{"evidence": name, "setting": settings[name]} for name in absent if name in settings]

@@ -1,10 +1,12 @@
-"""GradLoc's settings in a verl actor's config."""
+"""What the patch and the plugin both read from verl: GradLoc's settings, the step number, and a row's identity."""
 
 from typing import Any
 
 from gradloc._settings import Settings, settings_from
 
 _TOP_LEVEL = ("grad_norm_threshold", "bisect_budget_steps", "bisect_dump_dir", "spike_detection")
+KEYS = (*_TOP_LEVEL, "gradloc")
+STEP_KEY = "gradloc_global_step"
 
 
 def read_settings(actor_config: Any) -> Settings:
@@ -14,3 +16,11 @@ def read_settings(actor_config: Any) -> Settings:
     except ValueError as error:
         where = f"{', '.join(_TOP_LEVEL)} are under actor_rollout_ref.actor; the others under its key gradloc."
         raise ValueError(f"{error}\n{where}") from None
+
+
+def sample_in(columns: dict[str, Any], row: int) -> dict[str, Any]:
+    sample: dict[str, Any] = {name: columns[name][row] for name in ("index", "uid", "data_source") if name in columns}
+    extra = columns["extra_info"][row] if "extra_info" in columns else None
+    if isinstance(extra, dict) and "index" in extra:  # the rollout may have taken the `index` column away
+        sample["index"] = extra["index"]
+    return sample

@@ -14,12 +14,12 @@ from verl.utils.ulysses import get_ulysses_sequence_parallel_group
 
 from gradloc._batch import MicroBatch
 from gradloc._watcher import Watcher
-from gradloc.hosts._verl_settings import read_settings
+from gradloc.hosts._verl_settings import STEP_KEY, read_settings, sample_in
 
 __all__ = ["ActorHooks", "TrainerHooks"]
 
 _HOST = "verl 0.7.0"
-_STEP_KEY, _STOP_KEY = "gradloc_global_step", "gradloc/stop_message"
+_STOP_KEY = "gradloc/stop_message"
 # These losses ignore `loss_agg_mode`.
 _SEQUENCE_LOSSES = ("gspo", "sapo", "geo_mean")
 
@@ -42,7 +42,7 @@ class TrainerHooks:
         self.stop_message: str | None = None
 
     def before_update(self, batch: Any, global_step: int) -> None:
-        batch.meta_info[_STEP_KEY] = global_step
+        batch.meta_info[STEP_KEY] = global_step
 
     def after_update(self, output: Any) -> None:
         message = output.meta_info["metrics"].pop(_STOP_KEY, None)
@@ -82,7 +82,7 @@ class ActorHooks:
             self._watcher._ranks.share_rows_in(get_ulysses_sequence_parallel_group())
         self._data = data
         # A recipe that calls `update_actor` itself sends no step number, so its updates are counted.
-        self._global_step = data.meta_info.get(_STEP_KEY, self._watcher._memory.global_step + 1)
+        self._global_step = data.meta_info.get(STEP_KEY, self._watcher._memory.global_step + 1)
 
     def begin_step(self, epoch: int, mini_batch: int, micro_batch_rows: Sequence[Sequence[int]] | None) -> None:
         """`micro_batch_rows` are the rows within the mini-batch that dynamic batching chose, or None."""
@@ -121,7 +121,7 @@ class ActorHooks:
     def end_update(self) -> dict[str, Any]:
         data, self._data = self._data, None
         metrics: dict[str, Any] = dict(self._watcher.finish_batch())
-        if self.stopped and _STEP_KEY in data.meta_info:  # only `TrainerHooks` takes text out of the metrics
+        if self.stopped and STEP_KEY in data.meta_info:  # only `TrainerHooks` takes text out of the metrics
             metrics[_STOP_KEY] = self._stop_message
         return metrics
 
@@ -138,7 +138,7 @@ class ActorHooks:
             importance_weights=inputs.get("rollout_is_weights"),
             ref_log_probs=inputs.get("ref_log_prob"),
             rows=rows,
-            samples=[_sample(columns, row) for row in rows],
+            samples=[sample_in(columns, row) for row in rows],
             groups=[str(columns["uid"][row]) for row in rows] if "uid" in columns else None,
             rewards=None if scores is None else scores[rows].sum(dim=-1).to(mask.device, non_blocking=True),
         )
@@ -156,14 +156,6 @@ class ActorHooks:
 def _log_probs_first(forward: Forward, inputs: dict[str, Any], options: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
     entropy, log_probs = forward(inputs, **options)
     return log_probs, entropy
-
-
-def _sample(columns: dict[str, Any], row: int) -> dict[str, Any]:
-    sample: dict[str, Any] = {name: columns[name][row] for name in ("index", "uid", "data_source") if name in columns}
-    extra = columns["extra_info"][row] if "extra_info" in columns else None
-    if isinstance(extra, dict) and "index" in extra:  # the rollout may have taken the `index` column away
-        sample["index"] = extra["index"]
-    return sample
 
 
 def _check_hooks_are_reached(actor_class: type) -> None:

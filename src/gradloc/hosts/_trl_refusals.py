@@ -1,0 +1,58 @@
+"""What GradLoc cannot watch in a `GRPOTrainer`, each with the reason and the cure."""
+
+import inspect
+from typing import Any
+
+import trl
+
+from gradloc.hosts._trl_batch import LOSS_TYPES
+
+TAP = "_get_per_token_logps_and_entropies"
+
+
+def problems_with(trainer: Any) -> list[str]:
+    args, accelerator, problems = trainer.args, trainer.accelerator, []
+    backend = accelerator.distributed_type.value
+    if trainer.is_deepspeed_enabled or args.deepspeed or backend == "DEEPSPEED":
+        problems.append("DeepSpeed keeps gradients in its own buffers and steps inside backward: use DDP or FSDP")
+    elif backend in ("MEGATRON_LM", "XLA"):
+        problems.append(f"under {backend} a micro-batch cannot be run again: use DDP or FSDP")
+    if args.n_gpu > 1:
+        problems.append("DataParallel runs copies of the model that GradLoc cannot see: use `accelerate launch`")
+    parallel = accelerator.parallelism_config
+    for kind, size in {"tensor": "tp_size", "context": "cp_size", "sequence": "sp_size"}.items():
+        if getattr(parallel, size, 1) > 1:
+            problems.append(f"{kind} parallelism gives several ranks the same rows: set {size}=1")
+    optimizer = getattr(args.optim, "value", args.optim)
+    if "lomo" in optimizer or "layerwise" in optimizer:
+        problems.append(
+            f"optim={optimizer} updates the weights during backward, so a probe would train: choose another"
+        )
+    # From TRL 1.20 on, Liger supplies only the layers' kernels, and the loss can be tapped.
+    if args.use_liger_kernel and hasattr(trainer, "compute_liger_loss"):
+        problems.append("Liger's fused loss has no per-token log-probs to tap: set use_liger_kernel=False")
+    if trainer.loss_type not in LOSS_TYPES:
+        problems.append(f"the token weights of loss_type={trainer.loss_type} are unknown: use {', '.join(LOSS_TYPES)}")
+    if bypassing := _class_with_own_forward(type(trainer)):
+        problems.append(untapped(bypassing, 0))
+    return problems
+
+
+def untapped(trainer_class: type, calls: int) -> str:
+    return (
+        f"the loss of {trainer_class.__name__} calls {TAP} {calls} times, so it cannot be tapped: "
+        "take its log-probs from exactly one such call"
+    )
+
+
+def _class_with_own_forward(trainer_class: type) -> type | None:
+    """A subclass whose loss neither calls the tapped method nor the loss that it overrides."""
+    for each in trainer_class.__mro__[: trainer_class.__mro__.index(trl.GRPOTrainer)]:
+        if vars(each).keys() & {"compute_loss", "_compute_loss"}:
+            try:
+                source = inspect.getsource(each)
+            except (OSError, TypeError):
+                continue
+            if not any(call in source for call in (TAP, ".compute_loss", "._compute_loss")):
+                return each
+    return None

@@ -1,0 +1,89 @@
+"""A jagged micro-batch of verl's engine, in GradLoc's terms. It is read while it is still on the CPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from verl.trainer.ppo.core_algos import agg_loss
+from verl.utils import tensordict_utils
+from verl.workers.utils.padding import no_padding_2_padding
+
+from gradloc._batch import MicroBatch
+from gradloc.hosts._verl_settings import sample_in
+
+ROW_KEY = "gradloc_row"
+
+
+class Layout:
+    """Where the response's tokens lie in outputs that cover prompt and response, with all rows end to end."""
+
+    def __init__(self, micro_batch: Any, device: torch.device) -> None:
+        ids = micro_batch["input_ids"]
+        # Counted from 1, so that padding gets the spare slot 0. verl's own slicing says which place goes where.
+        places = no_padding_2_padding(torch.arange(1, len(ids.values()) + 1, device=ids.device), micro_batch)
+        self.device, self.width, self._places = device, places.shape[1], places.to(device)
+
+        starts, stops = ids.offsets()[:-1, None], ids.offsets()[1:, None]
+        splits = stops - (places > 0).sum(dim=1, keepdim=True)
+        columns = splits + torch.arange(-int((splits - starts).max()), self.width, device=ids.device)
+        attended = (columns >= starts) & (columns < stops)
+        self.input_ids = (ids.values()[columns * attended] * attended).to(device)
+        self.attention_mask = attended.to(device)
+
+    def responses(self, jagged: Tensor) -> Tensor:
+        """(rows, width), with zeros as padding."""
+        return pad(jagged.values(), (1, 0)).gather(0, self._places.flatten()).view_as(self._places)
+
+    def with_responses(self, jagged: Tensor, responses: Tensor) -> Tensor:
+        """The same values as `jagged`, but the response's gradient passes through `responses`."""
+        values = pad(jagged.values(), (1, 0)).scatter(0, self._places.flatten(), responses.flatten())
+        return torch.nested.nested_tensor_from_jagged(values[1:], jagged.offsets())  # type: ignore[attr-defined]
+
+    def padded(self, column: Tensor | None) -> Tensor | None:
+        """A column of the batch that covers the response. The legacy trainer's are padded already."""
+        if column is not None and column.is_nested:
+            column = torch.nested.to_padded_tensor(column, 0, (column.shape[0], self.width))
+        return None if column is None else column.to(self.device)
+
+
+def describe(micro_batch: Any, layout: Layout, config: Any) -> MicroBatch:
+    def column(name: str) -> Any:
+        return layout.padded(micro_batch.get(name, None))
+
+    listed = {name: _listed(micro_batch, name) for name in ("index", "uid", "data_source", "extra_info")}
+    names = {name: values for name, values in listed.items() if values is not None}
+    scores = column("token_level_scores" if "token_level_scores" in micro_batch else "rm_scores")
+    return MicroBatch(
+        input_ids=layout.input_ids,
+        attention_mask=layout.attention_mask,
+        weights=_weights(column("response_mask").bool(), micro_batch, config),
+        advantages=column("advantages"),
+        old_log_probs=column("old_log_probs"),
+        rollout_log_probs=column("rollout_log_probs"),
+        importance_weights=column("rollout_is_weights"),
+        ref_log_probs=column("ref_log_prob") if config.use_kl_loss else None,
+        rows=_listed(micro_batch, ROW_KEY),
+        samples=[sample_in(names, row) for row in range(len(micro_batch))],
+        groups=[str(uid) for uid in names["uid"]] if "uid" in names else None,
+        rewards=None if scores is None else scores.sum(dim=-1),
+    )
+
+
+def _listed(micro_batch: Any, name: str) -> list[Any] | None:
+    values = tensordict_utils.get(micro_batch, name)
+    if isinstance(values, Tensor):
+        values = [each.tolist() for each in values.unbind()]
+    return values if isinstance(values, list) and len(values) == len(micro_batch) else None
+
+
+def _weights(mask: Tensor, micro_batch: Any, config: Any) -> Tensor:
+    """Differentiate verl's own aggregation, so that there is no second copy of it."""
+    loss = config.policy_loss.get("loss_mode", "vanilla")
+    sizes = {name: micro_batch[name] for name in ("dp_size", "batch_num_tokens", "global_batch_size")}
+    if loss == "geo_mean":  # a plain mean over the micro-batch's rows
+        sizes = {"global_batch_size": len(mask)}
+    mode = "seq-mean-token-mean" if loss in ("sapo", "geo_mean") else config.loss_agg_mode
+    ones = torch.ones(mask.shape, device=mask.device, requires_grad=True)
+    total = agg_loss(ones, mask, mode, loss_scale_factor=config.loss_scale_factor, **sizes)
+    return torch.where(mask, torch.autograd.grad(total, ones)[0], 0)
