@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from launch.launching import ACTOR, dry_run
 
+from gradloc import Settings
 from gradloc._demo.tiny_model import tiny_model
 from gradloc._launch.preflight import compose
 
@@ -130,12 +131,14 @@ def test_the_applied_gradient_follows_the_formula(presets, patched_verl, tmp_pat
     assert not list(tmp_path.glob("bisect_dump/spike_*"))
 
 
-def test_layerclip_holds_an_exploding_layer_to_three_times_its_scale(patched_verl, tmp_path):
+def test_layerclip_holds_an_exploding_layer_to_alpha_times_its_scale(patched_verl, tmp_path):
     model, update = launch("layerclip", patched_verl, tmp_path, "spike_detection=False")
-    for _ in range(10):
+    defaults = Settings()
+    for _ in range(defaults.layer_clip_warmup_steps):
         _, healthy = update()
     for parameter in model.model.layers[0].parameters():
         parameter.register_hook(lambda gradient: gradient * 1000)
     _, applied = update()
-    expected = {name: gradient * (3 if ".layers.0." in name else 1) for name, gradient in healthy.items()}
+    alpha = defaults.layer_clip_alpha
+    expected = {name: gradient * (alpha if ".layers.0." in name else 1) for name, gradient in healthy.items()}
     torch.testing.assert_close(applied, expected, rtol=1e-4, atol=1e-6)
