@@ -125,6 +125,9 @@ def _check(batch: MicroBatch, outputs: Sequence[Any]) -> None:
         )
     if batch.input_ids.shape[1] < shape[1]:
         raise ValueError("`input_ids` must hold the prompt and then the response, but it is narrower than `weights`.")
+    for name in ("rows", "samples", "groups", "rewards"):
+        if (entries := getattr(batch, name)) is not None and len(entries) != shape[0]:
+            raise ValueError(f"`{name}` has {len(entries)} entries; give it one for each of the {shape[0]} rows.")
     named = {"the log-probs": outputs[0], **{f"`{name}`": getattr(batch, name) for name in PER_TOKEN_EVIDENCE}}
     for name, tensor in named.items():
         if tensor is not None and tuple(tensor.shape) != shape:

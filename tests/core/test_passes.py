@@ -1,0 +1,107 @@
+"""Extra model passes, collectives and host waits, counted on the real actor."""
+
+import math
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import faults
+from support.actor import Run, Setup
+from support.case import Case
+from support.trial import trial
+from torch.overrides import TorchFunctionMode
+
+from gradloc._health import Health
+
+MICRO_BATCHES = 8
+
+
+@pytest.mark.parametrize(
+    ("fault", "most"),
+    [
+        (faults.token_mismatch, 1),
+        (faults.ratio_explosion, 1),
+        (faults.kl_term, 1),
+        (faults.culprit_beside_certain_token, 1),
+        (faults.several_culprits, 2 * 4),
+        (partial(faults.sequence_mismatch, nats=5), 4),
+        (partial(faults.advantage_outlier, factor=100), 4),
+        (faults.everything_grows, 8),
+        (faults.everything_grows_alike, 8),
+        (faults.dead_embedding_in_prompt, 4),
+        (faults.shallow_amplifier, 4),
+        (faults.hidden_token, 4),
+        (faults.small_behind_large, 2 * 2 + MICRO_BATCHES),
+        (faults.glitch, 2 + MICRO_BATCHES),
+    ],
+    ids=lambda value: getattr(getattr(value, "func", value), "__name__", ""),
+)
+def test_passes_in_bfloat16(ranks, fault, most):
+    setup = Setup(seed=2, micro=1, dtype="bfloat16")
+    result = ranks(2, lambda: trial(setup, fault, against_stock=False))[0]
+    assert result.found.verdict == result.expected.verdict
+    assert 1 <= result.extra_passes <= most
+
+
+def test_bisection_takes_one_probe_for_each_split(ranks):
+    result = ranks(2, lambda: trial(Setup(), faults.token_mismatch, {"search": "bisect"}, against_stock=False))[0]
+    # The micro-batches, two ranks, two rows, 48 tokens, and the culprit itself.
+    assert result.extra_passes <= 4 + 1 + 1 + math.ceil(math.log2(48)) + 1
+    assert [*dict.fromkeys(step["level"] for step in result.record["path"])] == [
+        "micro-batch",
+        "rank",
+        "sequence",
+        "token",
+    ]
+
+
+class HostWaits(TorchFunctionMode):
+    """Counts the calls that make the host wait for a device."""
+
+    NAMES = {"item", "tolist", "__bool__", "__float__", "__int__", "cpu", "numpy", "nonzero", "unique", "masked_select"}
+    count = 0
+
+    def ignoring(self, owner, name):
+        """For a method that is given Python numbers alone, so that its tensors are on the host."""
+        original = getattr(owner, name)
+
+        def uncounted(*args, **kwargs):
+            before, result = self.count, original(*args, **kwargs)
+            self.count = before
+            return result
+
+        return mock.patch.object(owner, name, uncounted)
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = getattr(function, "__name__", "")
+        masked = name == "__getitem__" and getattr(args[1], "dtype", None) == torch.bool
+        self.count += name in self.NAMES or masked
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    ("settings", "added"),
+    [
+        ({}, 0),
+        ({"grad_norm_threshold": 1e9, "spike_detection": False}, 0),
+        ({"grad_norm_threshold": "auto", "layer_clip": True}, 1),
+        ({"layer_clip": True}, 1),
+    ],
+    ids=["off", "forced off", "on", "LayerClip alone"],
+)
+def test_what_a_quiet_step_adds(ranks, settings, added):
+    def count(**options):
+        case = Case(Setup(mini=4))
+        del case.batch["rollout_log_probs"]  # the guard on their metrics waits too, switched on or off
+        run, group = Run(case, **options), dist.group.WORLD
+        run.update()
+        before, run.passes = group._get_sequence_number_for_group(), 0
+        with HostWaits() as waits, waits.ignoring(Health, "update"), waits.ignoring(Health, "finish"):
+            run.update()
+        return run.passes, group._get_sequence_number_for_group() - before, waits.count
+
+    ours, stock = ranks(2, lambda: (count(**settings), count(stock=True)))[0]
+    steps = 2
+    assert [mine - theirs for mine, theirs in zip(ours, stock, strict=True)] == [0, added * steps, added * steps]

@@ -1,0 +1,81 @@
+"""What is stored is strict, whole and never overwritten, and the samples of each format version still open."""
+
+import json
+import math
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gradloc import Settings
+from gradloc._cli import main
+from gradloc._demo.tiny_model import tiny_tokenizer
+from gradloc._diagnosis.decoding import Decoder
+from gradloc._log import Log
+from gradloc._memory import Memory
+from gradloc._storage import DumpFolder, read_state
+
+VERSION_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
+RECORD = {"global_step": 7, "epoch": 0, "mini_batch": 1, "reason": None, "norms": [math.nan, math.inf, -math.inf]}
+
+
+def test_a_resumed_run_overwrites_no_record(tmp_path):
+    paths = [DumpFolder(tmp_path, 1).write_record(RECORD | {"run": run}) for run in range(3)]
+    records = [json.loads(path.read_text(), parse_constant=pytest.fail) for path in paths]
+    assert [record["run"] for record in records] == [0, 1, 2]
+    assert records[0]["norms"] == ["nan", "inf", "-inf"]
+    assert sorted(tmp_path.iterdir()) == sorted(paths)
+
+
+def test_a_kill_during_a_write_leaves_no_record(tmp_path):
+    script = (
+        "import os, signal, sys\n"
+        "from gradloc._storage import DumpFolder\n"
+        "os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)\n"
+        "DumpFolder(sys.argv[1], 1).write_record(dict(global_step=1, epoch=0, mini_batch=0, reason=None))"
+    )
+    assert subprocess.run([sys.executable, "-c", script, tmp_path], timeout=60).returncode == -signal.SIGKILL
+    assert not list(tmp_path.glob("spike_*"))
+
+
+def test_a_cut_line_in_the_health_log_does_not_spoil_the_next(tmp_path):
+    (tmp_path / "health.jsonl").write_text('{"format_version":1,"glo')
+    DumpFolder(tmp_path, 1).append_health({"global_step": 2})
+    assert json.loads((tmp_path / "health.jsonl").read_text().splitlines()[1])["global_step"] == 2
+
+
+def test_version_1_records_and_health_log_open(tmp_path, capsys):
+    assert main(["show", str(VERSION_1)]) == 0
+    shown = capsys.readouterr()
+    assert all(verdict in shown.out for verdict in ("tokens", "sequence", "input", "diffuse", "unattributed"))
+    assert not shown.err
+    assert main(["report", str(VERSION_1), "--output", str(tmp_path / "page.html")]) == 0
+
+
+def test_version_1_state_opens_whole():
+    state = read_state(VERSION_1)
+    memory = Memory(Settings(spike_detection=True, layer_clip=True), state["layers"]["names"])
+    memory.load_state_dict(state)
+    assert {"format_version": 1, **json.loads(json.dumps(memory.state_dict()))} == state
+    assert state["trigger"]["history"] and memory.healthy_layers()
+
+
+def test_a_newer_state_is_named_as_such(tmp_path):
+    (tmp_path / "gradloc_state.json").write_text('{"format_version": 2}')
+    with pytest.raises(ValueError, match="newer GradLoc"):
+        read_state(tmp_path)
+
+
+def test_characters_that_span_tokens_stay_whole():
+    tokenizer, text = tiny_tokenizer(), "a 数学\n🙂b"
+    ids, decoder = tokenizer.encode(text), Decoder(tokenizer, Log(0))
+    assert decoder.pieces(ids) == ["a", " ", "", "", "数", "", "", "学", "\n", "", "", "", "🙂", "b"]
+    assert decoder.around(ids[:2], ids[2], ids[3:]) == ("a ", "数", "学\n🙂b")
+    assert decoder.pieces([ids[2], ids[0]]) == ["\ufffd", "a"]
+
+
+def test_control_characters_stay_text_in_the_log(caplog):
+    Log(0).say("\x1b[2J\n\u202e")
+    assert caplog.messages == [r"GradLoc: \x1b[2J\n\u202e"]

@@ -1,0 +1,116 @@
+"""Off, patched verl does without GradLoc. On, anything that would not work stops the run before training."""
+
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+from hydra import compose, initialize_config_dir
+from support.actor import Run, Setup, actor_config, plain_model, quiet_actor
+from support.case import Case
+from verl.workers.actor.dp_actor import DataParallelPPOActor
+from verl.workers.config.actor import load_gradloc
+
+from gradloc import Settings
+from gradloc._diagnosis import advice
+from gradloc.hosts._verl_settings import read_settings
+
+ACTOR = "actor_rollout_ref.actor"
+
+
+@pytest.fixture
+def configure(patched_verl):
+    def composed(*overrides, name="ppo_trainer"):
+        with initialize_config_dir(str(patched_verl / "verl/trainer/config"), version_base=None):
+            return compose(name, list(overrides))
+
+    return composed
+
+
+def start(config):
+    return load_gradloc(config.actor_rollout_ref.actor).TrainerHooks(config)
+
+
+def test_the_yaml_declares_every_setting_with_its_default(configure):
+    actor = configure("trainer.default_local_dir=/runs/a").actor_rollout_ref.actor
+    assert read_settings(actor) == Settings(bisect_dump_dir="/runs/a/bisect_dump")
+    assert all(field.name in actor or field.name in actor.gradloc for field in dataclasses.fields(Settings))
+    assert load_gradloc(actor) is None
+
+
+def test_switched_off_it_trains_where_gradloc_cannot_be_imported(ranks):
+    def train():
+        case = Case(Setup(rows=2))
+        hidden = {name: sys.modules[name] for name in sys.modules if name.partition(".")[0] == "gradloc"}
+        sys.modules.update(dict.fromkeys([*hidden, "gradloc.hosts"]))
+        try:
+            metrics = Run(case, grad_norm_threshold=640.0, spike_detection=False).update()
+            with pytest.raises(ImportError, match="Install it on every node, or set"):
+                Run(case, grad_norm_threshold=640.0)
+        finally:
+            del sys.modules["gradloc.hosts"]
+            sys.modules.update(hidden)
+        return [name for name in metrics if "gradloc" in name], len(metrics["actor/grad_norm"])
+
+    assert ranks(2, train)[0] == ([], 1)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ([f"{ACTOR}.grad_norm_threshold=-1", f"{ACTOR}.gradloc.search=fast"], "(?s)a positive number.*guided, bisect"),
+        ([f"{ACTOR}.grad_norm_threshold=0"], "a positive number"),
+        ([f"{ACTOR}.grad_norm_threshold=atuo"], "auto or null"),
+        ([f"{ACTOR}.spike_detection=yes"], "True, False or null"),
+        ([f"{ACTOR}.gradloc.on_spike=drop"], "needs spike detection"),
+        ([f"{ACTOR}.spike_detection=True", f"+{ACTOR}.gradloc.serch=bisect"], "Did you mean search"),
+        ([f"{ACTOR}.spike_detection=True", "trainer.use_legacy_worker_impl=disable"], "use_legacy_worker_impl=auto"),
+    ],
+)
+def test_the_trainer_refuses_to_start(configure, overrides, words):
+    with pytest.raises(ValueError, match=words):
+        start(configure(*overrides))
+
+
+def test_megatron_does_not_take_the_settings(configure):
+    with pytest.raises(Exception, match="grad_norm_threshold"):
+        configure(f"{ACTOR}.grad_norm_threshold=auto", name="ppo_megatron_trainer")
+    with pytest.raises(ValueError, match="megatron has no hooks"):
+        start(configure(f"+{ACTOR}.grad_norm_threshold=auto", name="ppo_megatron_trainer"))
+
+
+def test_an_actor_subclass_without_the_hooks_is_refused(ranks, tmp_path):
+    (tmp_path / "recipe.py").write_text(
+        "from verl.workers.actor.dp_actor import DataParallelPPOActor as Base\n"
+        "class Replaces(Base):\n    def update_policy(self, data):\n        return {}\n"
+        "class Extends(Base):\n    def update_policy(self, data):\n        return super().update_policy(data)\n"
+    )
+
+    def build():
+        sys.path.append(str(tmp_path))
+        import recipe
+
+        arguments = actor_config(Setup(), spike_detection=True), plain_model(Setup()), object()
+        with pytest.raises(ValueError, match="Replaces.update_policy has no hooks"):
+            quiet_actor(recipe.Replaces, *arguments)
+        reference = quiet_actor(DataParallelPPOActor, *arguments[:2], None)
+        return quiet_actor(recipe.Extends, *arguments).gradloc is not None, reference.gradloc
+
+    assert ranks(1, build) == [(True, None)]
+
+
+def test_all_advice_can_be_pasted(configure):
+    overrides = [advice.advice_for(key, "verl 0.7.0")["overrides"] for key in advice._TEXTS]
+    config = configure(f"{ACTOR}.spike_detection=True", *(each for group in overrides for each in group))
+    assert read_settings(config.actor_rollout_ref.actor).layer_clip
+
+
+def test_the_training_side_imports_only_torch_and_the_standard_library():
+    script = (
+        "import sys, torch, torch.distributed.fsdp, torch.distributed.tensor\n"
+        "before = set(sys.modules)\n"
+        "from gradloc import Watcher\n"
+        "new = {name.partition('.')[0] for name in set(sys.modules) - before}\n"
+        "print(*sorted(new - set(sys.stdlib_module_names) - {'torch'}))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120).split() == ["gradloc"]
