@@ -259,10 +259,12 @@ class Watcher:
     def _clip_layers(self, norms: tuple[float, ...]) -> dict[str, Any]:
         """Apply LayerClip if it is on, and return the record's fields for the gradient that results."""
         layers = dict(zip(self._gradients.layers, norms, strict=True))
-        factors = self._memory.layer_clip.factors(layers) if self._settings.layer_clip else {}
-        if factors:
-            self._gradients.scale(factors)
-            self._tally.counts["clipped_layers"] += len(factors)
+        factors: dict[str, float] = {}
+        if self._settings.layer_clip:
+            with self._log.surviving("LayerClip failed"):
+                factors = self._memory.layer_clip.factors(layers)
+                self._gradients.scale(factors)
+        self._tally.counts["clipped_layers"] += len(factors)
         return {
             "grad_norm": math.hypot(*(norm * factors.get(name, 1) for name, norm in layers.items())),
             "clipped_layers": list(factors),

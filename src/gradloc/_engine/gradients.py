@@ -128,6 +128,8 @@ class Gradients:
 
     def scale(self, factors: Mapping[str, float]) -> None:
         """Multiply the named layers' gradients in place."""
+        if not factors:
+            return
         chosen = [
             (view, factors[piece.layer])
             for piece, view in zip(self._pieces, self.shard(), strict=True)

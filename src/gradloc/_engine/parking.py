@@ -66,6 +66,9 @@ class Parked:
         if self._moved:
             return
         storages = {_address(grad): local(grad).untyped_storage() for grad in self._grads.values() if grad is not None}
+        # The system would not refuse the memory, but kill the process that touches it.
+        if host_room() < sum(storage.nbytes() for storage in storages.values()):
+            raise MemoryError("the host has no room for the gradient")
         copies = {
             address: torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
             for address, storage in storages.items()

@@ -13,6 +13,7 @@ from verl.trainer.ppo.core_algos import agg_loss
 from verl.utils.ulysses import get_ulysses_sequence_parallel_group
 
 from gradloc._batch import MicroBatch
+from gradloc._log import Log
 from gradloc._watcher import Watcher
 from gradloc.hosts._verl_settings import STEP_KEY, read_settings, sample_in
 
@@ -40,11 +41,14 @@ class TrainerHooks:
         if problems:
             raise ValueError("GradLoc is switched on, but " + "; and ".join(problems) + ".")
         self.stop_message: str | None = None
+        self._log = Log(rank=0)
 
     def before_update(self, batch: Any, global_step: int) -> None:
         batch.meta_info[STEP_KEY] = global_step
 
     def after_update(self, output: Any) -> None:
+        if "gradloc/spikes" not in output.meta_info["metrics"]:
+            self._log.once("the actor's update was not watched", "does its worker use DataParallelPPOActor?")
         message = output.meta_info["metrics"].pop(_STOP_KEY, None)
         self.stop_message = message[0] if isinstance(message, list) else message
 
