@@ -93,6 +93,8 @@ def describe(trainer: Any, inputs: dict[str, Any]) -> MicroBatch:
     weights = mask.float() / (LOSS_TYPES[trainer.loss_type](trainer, inputs, mask) * accumulation)
     identities = inputs.get(_IDENTITIES)
     rows, samples, groups, rewards = zip(*identities, strict=True) if identities else (None,) * 4
+    # Unless TRL corrects for them, it never checks that a `rollout_func` gave a log-prob for each token.
+    sampled = getattr(inputs.get("sampling_per_token_logps"), "shape", None) == mask.shape
     corrected = trainer.use_vllm and trainer.vllm_importance_sampling_correction
     return MicroBatch(
         input_ids=torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1),
@@ -100,7 +102,7 @@ def describe(trainer: Any, inputs: dict[str, Any]) -> MicroBatch:
         weights=weights,
         advantages=inputs["advantages"].reshape(len(mask), -1).expand_as(mask),
         old_log_probs=torch.zeros_like(weights),
-        rollout_log_probs=torch.zeros_like(weights) if inputs.get("sampling_per_token_logps") is not None else None,
+        rollout_log_probs=torch.zeros_like(weights) if sampled else None,
         importance_weights=torch.ones_like(weights) if corrected else None,
         ref_log_probs=inputs.get("ref_per_token_logps") if trainer.beta else None,
         rows=rows,

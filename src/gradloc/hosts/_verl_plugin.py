@@ -50,7 +50,7 @@ def _build_actor_config(build: Callable[..., None], config: Any, *args: Any, **f
 
 def _build_worker(build: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
     build(worker, *args, **kwargs)
-    if request := getattr(worker.engine_config, _REQUEST, None):
+    if request := getattr(getattr(worker, "engine_config", None), _REQUEST, None):
         from gradloc.hosts._verl_engine import EngineHooks
 
         EngineHooks(worker, *request)
@@ -93,7 +93,7 @@ class _AfterImport(MetaPathFinder):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in _HOOKS:
             return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _AfterImport))
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None and spec.loader is not None:
             spec.loader = _Hooking(spec.loader)

@@ -1,0 +1,237 @@
+"""What is particular to TRL. All faults are planted."""
+
+import json
+import math
+
+import pytest
+from support.hosts.scene import GROUP, TAU, Scene, assert_weighed_right, culprits
+
+from gradloc._diagnosis.advice import _TEXTS, advice_for
+from gradloc._settings import settings_from
+
+ONE, TWO = "trl-one-process", "trl-ddp"
+
+
+def faulty():
+    return Scene().plant_mismatch(11, 4)
+
+
+@pytest.mark.parametrize(
+    ("host", "loss"), [(ONE, "bnpo"), (ONE, "dr_grpo"), (ONE, "luspo"), (ONE, "sapo"), (ONE, "cispo"), (TWO, "dapo")]
+)
+def test_each_loss_has_its_weights(train, host, loss):
+    scene = faulty()
+    assert_weighed_right(scene, train(host, scene, loss_type=loss))
+
+
+@pytest.mark.parametrize("loss", ["dapo", "vespo"])
+def test_weights_hold_when_a_generation_feeds_several_steps(train, loss):
+    scene = Scene()
+    scene.rollout_log_probs = scene.old_log_probs  # vespo's own factor is then 1
+    scene.advantages[3] *= 300
+    scene.responses[3], scene.old_log_probs[3], scene.tokens = (
+        scene.responses[3][:1],
+        scene.old_log_probs[3][:1],
+        {(3, 0)},
+    )
+    results = train(ONE, scene, steps=2, loss_type=loss, gradient_accumulation_steps=4, steps_per_generation=8)
+    assert_weighed_right(scene, results)
+
+
+def test_a_row_keeps_its_identity_over_steps_and_iterations(train):
+    scene = faulty()
+    results = train(TWO, scene, steps=4, gradient_accumulation_steps=2, steps_per_generation=4, num_iterations=2)
+    first, second = results[0].records
+    assert culprits(results, first) == culprits(results, second) == scene.tokens
+    assert first["culprits"][0]["sample"] == {"index": 11 // GROUP}
+    assert (first["epoch"], second["epoch"], second["global_step"] - first["global_step"]) == (0, 1, 2)
+    spiking = [line["step"] for line in results[0].metrics if line["gradloc/spikes"]]
+    assert spiking == [first["global_step"], second["global_step"]]
+
+
+VARIANTS = {
+    "lora": (TWO, {"lora": True, "gradient_checkpointing": True}),
+    "kl and entropy": (ONE, {"beta": 0.1, "entropy_coef": 0.01, "eval_strategy": "steps", "eval_steps": 1}),
+    "experts": (TWO, {"experts": True, "router_aux_loss_coef": 0.1, "ddp_find_unused_parameters": True}),
+    "bfloat16": (ONE, {"bf16": True}),
+    "float16": (ONE, {"scaler": True}),
+    "bucket views": (TWO, {"bucket_views": True}),
+    "no accumulation": (TWO, {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_culprit_is_found_and_training_is_bit_identical(train, variant):
+    (host, options), scene = VARIANTS[variant], Scene().plant_mismatch(11, 4, nats=16 if variant == "lora" else 9)
+    watched = train(host, scene, {"step_size_pass": True}, steps=2, **options)
+    assert culprits(watched, watched[0].records[0]) == scene.tokens
+    assert watched[0].metrics[0]["gradloc/grad_norm"] == pytest.approx(watched[0].metrics[0]["grad_norm"], rel=1e-4)
+    assert [each.state for each in watched] == [each.state for each in train(host, scene, None, steps=2, **options)]
+    assert [message for message in watched[0].messages if "Training goes on" in message] == []
+
+
+def test_drop_keeps_the_auxiliary_loss(train):
+    options = {"experts": True, "router_aux_loss_coef": 10.0, "vllm": False}
+    silent = Scene()
+    silent.advantages[9] = 0
+    (dropped,) = train(ONE, Scene().plant_advantage(9), {"on_spike": "drop"}, **options)
+    (expected,) = train(ONE, silent, None, **options)
+    assert dropped.records[0]["remedy"]["action"] == "dropped"
+    assert dropped.applied[0] == pytest.approx(expected.applied[0], rel=1e-3)
+
+
+def test_skip_logs_the_spike_and_leaves_the_loss_scaler_usable(train):
+    options = {"scaler": True, "gradient_accumulation_steps": 4, "steps_per_generation": 8}
+    (result,) = train(ONE, faulty(), {"on_spike": "skip"}, steps=4, **options)
+    skipped = [line["grad_norm"] for line in result.metrics if line["gradloc/skipped"]]
+    assert skipped == pytest.approx([record["grad_norm"] for record in result.records])
+    assert (len(skipped), len(result.applied)) == (2, 2)
+
+
+def test_stop_saves_a_checkpoint_that_resumes_with_its_state(train, tmp_path):
+    stopped = train(TWO, faulty(), {"on_spike": "stop"}, steps=3, folder=tmp_path)
+    assert [(len(each.metrics), each.applied) for each in stopped] == [(1, [])] * 2
+    assert "stopped the run before a spike at step 1" in stopped[0].messages[-1]
+    resumed = train(TWO, faulty(), steps=3, folder=tmp_path, resume=str(tmp_path / "checkpoint-1"))
+    assert [line["gradloc/spikes_total"] for line in resumed[0].metrics] == [1, 2, 3]
+    assert [record["global_step"] for record in resumed[0].records] == [1, 2, 3]
+
+
+def test_auto_goes_on_after_a_resume_without_a_new_warm_up(train, tmp_path):
+    settings = {"grad_norm_threshold": None, "auto_warmup_steps": 3}
+    train(ONE, Scene(), settings, steps=3, folder=tmp_path, save_strategy="steps", save_steps=3)
+    results = train(ONE, faulty(), settings, steps=4, folder=tmp_path, resume=True)
+    assert [(record["global_step"], record["verdict"]) for record in results[0].records] == [(4, "tokens")]
+
+
+def test_logs_and_records_say_what_is_known(train, tmp_path):
+    (result,) = train(ONE, Scene().plant_advantage(9), steps=2, folder=tmp_path, vllm=False, logging_steps=2)
+    assert result.records[0]["missing"] == [{"evidence": "rollout_log_probs", "setting": "use_vllm=True"}]
+    (line,) = result.metrics
+    assert (line["gradloc/spikes"], line["gradloc/spikes_total"]) == (1, 2)
+    assert line["gradloc/health/entropy"] == pytest.approx(line["entropy"])
+    assert line["gradloc/health/truncated_share"] == line["completions/clipped_ratio"]
+    assert line["gradloc/health/zero_variance_share"] == 0
+    health = (tmp_path / "bisect_dump/health.jsonl").read_text().splitlines()
+    assert [json.loads(each)["global_step"] for each in health] == [1, 2]
+    assert result.messages[0].startswith("GradLoc: attached to trl 1.20.0")
+
+
+def test_a_token_that_the_sampler_could_not_score_is_no_spike(train):
+    scene = Scene()
+    scene.rollout_log_probs[2][3] = math.nan
+    (result,) = train(ONE, scene)
+    assert result.records == [] and math.isfinite(result.metrics[0]["gradloc/discrepancy/std"])
+
+
+@pytest.mark.parametrize("cause", ["token_mismatch", "sequence_mismatch"])
+def test_the_advice_on_a_mismatch_removes_the_spike(train, cause):
+    (result,) = train(ONE, faulty(), **arguments_in(advice_for(cause, "trl 1.20.0")))
+    assert result.records == []
+
+
+def arguments_in(advice):
+    pairs = (override.split("=") for override in advice["overrides"])
+    return {name: value if value[0].islower() else json.loads(value.lower()) for name, value in pairs}
+
+
+def test_trl_accepts_all_advice(ranks, tmp_path):
+    advised = [advice_for(key, "trl 1.20.0") for key in _TEXTS]
+    configs = [arguments_in(advice) for advice in advised if advice["text"].endswith("GRPOConfig.")]
+    own = [arguments_in(advice) for advice in advised if advice["text"].endswith("attach.")]
+    assert len(configs) + len(own) == sum(bool(advice["overrides"]) for advice in advised) > 15
+    for settings in own:
+        settings_from({"grad_norm_threshold": TAU, **settings})
+
+    def take_one_step():
+        from support.hosts.on_trl import build
+
+        merged = {name: value for config in configs for name, value in config.items()}
+        return build(Scene(), tmp_path, max_steps=1, **merged).train().global_step
+
+    assert ranks(1, take_one_step) == [1]
+
+
+def attaching(folder, change=lambda trainer: None, subclass=lambda base: base, **settings):
+    """The error that attaching and training give, or else the messages; and the steps that were taken."""
+    from support.hosts import on_trl
+    from support.hosts.scene import Job, observing
+
+    trainer = on_trl.build(Scene(), folder, max_steps=1, trainer_class=subclass(on_trl.SceneTrainer))
+    with observing(Job(folder)) as result:
+        try:
+            change(trainer)
+            on_trl.attach(trainer, **settings)
+            result.messages.append("attach returned")
+            trainer.train()
+        except (TypeError, ValueError) as error:
+            result.messages.append(str(error))
+    return "\n".join(result.messages), len(result.applied)
+
+
+def test_all_refusals_come_together_with_their_reasons(ranks, tmp_path):
+    def change(trainer):  # neither DeepSpeed nor these optimizers are installed, so only the switches are set
+        trainer.args.deepspeed, trainer.args.optim, trainer.loss_type = "zero3.json", "lomo", "new"
+        trainer.args.use_liger_kernel, trainer.compute_liger_loss = True, None
+
+    ((text, _),) = ranks(1, lambda: attaching(tmp_path, change, on_spike="explode"))
+    for words in ("on_spike='explode'", "DeepSpeed keeps gradients", "optim=lomo", "loss_type=new", "Liger's fused"):
+        assert words in text
+    assert "attach returned" not in text
+
+
+def test_a_loss_that_cannot_be_tapped_is_refused_before_any_update(ranks, tmp_path):
+    def on_its_own(base):
+        from support.hosts.on_trl import OwnForward
+
+        return OwnForward
+
+    def twice(base):
+        class Twice(base):
+            def compute_loss(self, *args, **kwargs):
+                return super().compute_loss(*args, **kwargs) + super().compute_loss(*args, **kwargs)
+
+        return Twice
+
+    ((text, steps),) = ranks(1, lambda: attaching(tmp_path, subclass=on_its_own))
+    assert "OwnForward calls _get_per_token_logps_and_entropies 0 times" in text and "attach returned" not in text
+    ((text, steps),) = ranks(1, lambda: attaching(tmp_path, subclass=twice))
+    assert "Twice calls _get_per_token_logps_and_entropies 2 times" in text and steps == 0
+
+
+def test_mistakes_in_the_call_are_named(ranks, tmp_path):
+    def mistakes():
+        from gradloc.hosts.trl import attach
+
+        calls = [{"grad_norm_treshold": 1}, {"change": attach}, {"change": lambda trainer: attach(trainer.model)}]
+        return [attaching(tmp_path, **call)[0] for call in calls]
+
+    ((misspelt, again, wrong),) = ranks(1, mistakes)
+    assert "Did you mean grad_norm_threshold?" in misspelt
+    assert "attached to this trainer already" in again
+    assert "not to LlamaForCausalLM" in wrong
+
+
+def test_switched_off_it_does_nothing(ranks, tmp_path):
+    assert ranks(1, lambda: attaching(tmp_path, spike_detection=False)) == [("attach returned", 1)]
+    assert not (tmp_path / "bisect_dump").exists()
+
+
+def test_an_untested_version_gets_a_warning(ranks, tmp_path):
+    def on_another_version():
+        import trl
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(trl, "__version__", "9.0.0")
+            return attaching(tmp_path)
+
+    ((text, steps),) = ranks(1, on_another_version)
+    assert "trl 9.0.0 is untested" in text and "Tested: trl 1.20.0" in text and steps == 1
+
+
+@pytest.mark.parametrize("options", [{"remove_unused_columns": True}, {"streamed": True}], ids=["columns", "stream"])
+def test_without_a_place_in_the_data_set_the_row_is_still_found(train, options):
+    scene = faulty()
+    results = train(ONE, scene, **options)
+    (record,) = results[0].records
+    assert (culprits(results, record), record["culprits"][0]["sample"]) == (scene.tokens, {})

@@ -1,0 +1,1 @@
+"""One `train(scene, job)` for each host. All take the same scene and give the same `Result`."""
