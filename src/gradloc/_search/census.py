@@ -19,7 +19,7 @@ class Signal:
     calm_energy: float  # the same, without the first suspects
     token_id: int  # at the strongest position
     suspects: tuple[tuple[int, ...], ...]  # sets of positions at which the signal may explode, likeliest first
-    loss_token: int | None  # the token that the strongest position predicts, counted from the row's first
+    loss_token: int | None  # the token that the last strong position predicts, counted from the row's first
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,8 @@
 """The books of one search: passes spent, sets measured, what is blamed, and what remains."""
 
 import math
+from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from gradloc._search.census import Census
@@ -11,7 +13,7 @@ from gradloc._search.selection import Selection, holds, select, select_tokens, s
 _TOLERATED_ERROR = 0.15
 _ERROR_MARGIN = 8
 # A remainder under this fraction of the reference is lost in its overlap with what is already blamed.
-_REBASE_BELOW = 0.25
+_REBASE_BELOW, _LOOK_AGAIN_BELOW = 0.4, 0.8
 # The largest cosine that is expected between the gradients of unrelated tokens.
 _OVERLAP = 0.3
 
@@ -51,13 +53,16 @@ class Ledger:
         self.inputs: list[tuple[Inputs, Measure]] = []
         self.cleared: Selection = ()  # tokens that cancel each other: never blamed, never dropped
         self.gone: Selection = ()  # what was blamed at the last rebase, and so is not in the reference
+        self.prior_refuted = False  # whether a probe has found the prior far too large
         self.reference = question.norm
         self.remainder = question.norm
         self.remainder_method: str | None = None
         self.remainder_layers: tuple[float, ...] = ()
+        self._inherited_error = 0.0  # what a subtracted reference holds of earlier ones' rounding
         self._settled: Selection = ()
         self._last: Selection | None = None
         self._known: dict[Selection, Measure] = {}
+        self._blocked: dict[Hashable, Measure] = {}
 
     @property
     def passes(self) -> int:
@@ -71,6 +76,16 @@ class Ledger:
     @property
     def blamed(self) -> Selection:
         return select(self.blamed_rows + select_tokens(self.culprits))
+
+    @property
+    def fresh(self) -> Selection:
+        """What is blamed, and still in the reference."""
+        return without(self.blamed, self.gone)
+
+    @property
+    def error(self) -> float:
+        """The rounding error of a subtracted remainder."""
+        return math.hypot(self._inherited_error, self._prober.resolution * self.reference)
 
     @property
     def loose_culprits(self) -> dict[int, Measure]:
@@ -109,6 +124,9 @@ class Ledger:
         relative = measure.norm / self.reference
         return measure.part > relative * (relative / 2 - _OVERLAP)
 
+    def cost(self, selection: Selection) -> int:
+        return 0 if selection in self._known else self._prober.cost(selection)
+
     def measure(self, selection: Selection) -> Measure:
         if not selection:
             return Measure(norm=0, share=0, part=0, distance=self.reference, weight=0)
@@ -121,10 +139,13 @@ class Ledger:
         return self.measure(without([self.census.rows[row].span], self.cleared))
 
     def measure_blocked(self, selection: Selection, inputs: Inputs) -> Measure:
-        passes = self._afford(self._prober.cost(selection, inputs))
-        measure = self._prober.probe(selection, inputs)
-        self._note("input", "the same rows, blocked at the suspect inputs", size(selection), passes, measure)
-        return measure
+        """Only its norm means anything, and that does not depend on the reference."""
+        key = selection, tuple(inputs.items())
+        if key not in self._blocked:
+            passes = self._afford(self._prober.cost(selection, inputs))
+            measure = self._blocked[key] = self._prober.probe(selection, inputs)
+            self._note("input", "the same rows, blocked at the suspect inputs", size(selection), passes, measure)
+        return self._blocked[key]
 
     def inspect(self, micro_batch: int) -> dict[int, str | None] | None:
         passes = self._afford(1)
@@ -136,12 +157,29 @@ class Ledger:
 
     def settle(self) -> None:
         """Measure the remainder of what is blamed now."""
-        if self.settled:
-            return
+        if not self.settled:
+            self._measure_remainder()
+            if not self.explained and self._overshadowed():
+                self._rebase()
+
+    def look_again(self) -> bool:
+        """Rebase, if a search may have failed because overlap with what is blamed hid the next item's part."""
+        return self.remainder < _LOOK_AGAIN_BELOW * self.reference and self._rebase()
+
+    def try_without(self, tokens: list[int]) -> None:
+        """Take culprits back if the spike stays explained. This has to be the last step of a search."""
+        before = self.culprits, self._settled, self.remainder, self.remainder_layers, self.remainder_method
+        self.culprits = {token: measure for token, measure in self.culprits.items() if token not in tokens}
+        with suppress(BudgetSpent):
+            self._measure_remainder()
+        if not self.explained:
+            self.culprits, self._settled, self.remainder, self.remainder_layers, self.remainder_method = before
+
+    def _measure_remainder(self) -> None:
         blamed = self.blamed
         if blamed == self.gone:
             self.remainder = self.reference
-        elif (measure := self._subtract(without(blamed, self.gone))) is not None:
+        elif (measure := self._subtract()) is not None:
             self.remainder, self.remainder_layers = measure.distance, measure.distance_layers
             self.remainder_method = "subtracted"
         else:
@@ -152,15 +190,12 @@ class Ledger:
             self.remainder, self.remainder_layers = measure.norm, measure.layers
             self.remainder_method = "replayed"
         self._settled = blamed
-        if not self.explained and self._overshadowed():
-            self._rebase()
 
-    def _subtract(self, fresh: Selection) -> Measure | None:
+    def _subtract(self) -> Measure | None:
         """Probe what is blamed, unless rounding would hide which side of the limit the remainder is on."""
-        if not math.isfinite(self.reference):
+        if not math.isfinite(self.reference) or without(self.gone, self.blamed):
             return None
-        measure = self.measure(fresh)
-        error, limit = self._prober.resolution * self.reference, self.question.limit
+        measure, error, limit = self.measure(self.fresh), self.error, self.question.limit
         trusted = error <= _TOLERATED_ERROR * limit or measure.distance > limit + _ERROR_MARGIN * error
         return measure if trusted else None
 
@@ -169,15 +204,18 @@ class Ledger:
             return False
         return self.remainder_method == "replayed" or self.remainder < _REBASE_BELOW * self.reference
 
-    def _rebase(self) -> None:
-        fresh = without(self.blamed, self.gone)
+    def _rebase(self) -> bool:
+        """Make the settled remainder the reference. Returns whether that changes anything."""
+        fresh = self.fresh
         if not fresh:
-            return
+            return False
         if self.remainder_method == "subtracted" and self._last != fresh:
             self._probe(fresh)
         self._prober.rebase()
+        self._inherited_error = self.error if self.remainder_method == "subtracted" else 0.0
         self.gone, self.reference, self._last = self.blamed, self.remainder, None
         self._known.clear()
+        return True
 
     def _probe(self, selection: Selection) -> Measure:
         passes = self._afford(self._prober.cost(selection))

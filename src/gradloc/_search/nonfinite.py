@@ -4,7 +4,7 @@ import math
 
 from gradloc._search.bisection import NotReproducible, split
 from gradloc._search.ledger import Ledger
-from gradloc._search.selection import Span, holds, size, without
+from gradloc._search.selection import Span, size, without
 
 # A row whose backward pass overflows for more tokens than this is blamed whole.
 _TOKENS_IN_A_ROW = 3
@@ -80,7 +80,7 @@ def _blame_overflows(ledger: Ledger, micro_batch: Span) -> bool:
             left, right = split(census, span)
             span = left if _is_bad(ledger, left) else right
         row = census.row_of(span[0])
-        neighbours = sum(holds([census.rows[row].span], token) for token in ledger.culprits)
+        neighbours = sum(census.row_of(token) == row for token in ledger.culprits)
         if ledger.room and neighbours < _TOKENS_IN_A_ROW and _is_bad(ledger, span):
             ledger.culprits[span[0]] = ledger.measure_token(span[0])
         elif len(ledger.sequences) < ledger.question.max_sequences and _is_bad(ledger, census.rows[row].span):

@@ -7,13 +7,14 @@ from statistics import median_low
 from gradloc._search.census import Candidate, Signal
 from gradloc._search.ledger import Ledger
 from gradloc._search.probe import Inputs
-from gradloc._search.selection import holds, select
+from gradloc._search.selection import holds, select, size
 
 FAR = 4.0
 """A row stands far out when its norm is this many times the root mean square of the other rows'."""
 
-# The model turns equal priors into gradients that differ by up to about this factor.
-_SLACK = 3.0
+SLACK = 3.0
+"""The model turns equal priors into gradients that differ by up to about this factor."""
+
 # An input is suspect when its row's signal, for each unit of prior, is this many times the usual.
 _AMPLIFIED = 5.0
 # A cotangent this many times the usual accounts for its row's signal without any fault in the model.
@@ -22,6 +23,12 @@ _HEAVY_LOAD = 10.0
 
 def energy(candidates: list[Candidate]) -> float:
     return math.fsum(candidate.prior**2 for candidate in candidates)
+
+
+def _effective_count(candidates: list[Candidate]) -> float:
+    """How many equal tokens would be as spread out as these."""
+    total = energy(candidates)
+    return 1 / math.fsum((candidate.prior**2 / total) ** 2 for candidate in candidates)
 
 
 class Prior:
@@ -56,19 +63,35 @@ class Prior:
             tail += square
         return []
 
+    def scale(self) -> float:
+        """The gradient norm for each unit of prior, if the prior accounts for the remainder."""
+        return self._ledger.remainder / (self.rest() or math.inf)
+
     def suspect_tokens(self) -> list[Candidate]:
-        """The outstanding tokens that matter, if they can account for the remainder."""
-        ledger, outstanding = self._ledger, self.outstanding()
-        if not outstanding:
-            return []
-        scale = ledger.remainder / self.rest()
-        if scale * self.rest(ledger.room) > (1 + _SLACK) * ledger.question.limit:
-            return []
-        return [
+        """The largest tokens that may be above tau, if they can account for the remainder."""
+        ledger, scale = self._ledger, self.scale()
+        suspects = [
             each
-            for each in outstanding
-            if _SLACK * scale * abs(each.prior) > max(ledger.allowed, ledger.question.tau * each.weight)
+            for each in self.candidates[: ledger.room]
+            if SLACK * scale * abs(each.prior) > ledger.question.tau * each.weight
         ]
+        if not energy(suspects):
+            return []
+        # Their priors may be too low, but the errors of many tokens average out.
+        most = SLACK ** (1 / _effective_count(self.outstanding() or suspects)) * math.sqrt(energy(suspects))
+        others = math.sqrt(self._small + energy([each for each in self.candidates if each not in suspects]))
+        return suspects if ledger.remainder * others <= ledger.allowed * math.hypot(others, most) else []
+
+    def crowded(self) -> bool:
+        """Whether the largest tokens are many, and it is a close call whether they explain the remainder."""
+        ledger = self._ledger
+        many = _effective_count(self.candidates[: ledger.room]) > 2.5
+        return many and self.scale() * self.rest(ledger.room) > 0.6 * ledger.allowed
+
+    def even(self) -> bool:
+        """Whether the largest priors are much like the others."""
+        tokens = size(self._census.micro_batches)
+        return not self.candidates or self.candidates[0].prior ** 2 * tokens < SLACK * self.rest() ** 2
 
     def twins(self) -> list[list[int]]:
         """Groups of outstanding tokens that follow the same text and pull against each other."""
@@ -89,6 +112,10 @@ class Prior:
         total = math.fsum(scores.values()) or 1.0
         return {index: scores[index] / total for index in sorted(scores, key=scores.__getitem__, reverse=True)}
 
+    def own_share(self, index: int) -> float:
+        """A row's part by its tokens' priors, whatever its signal says."""
+        return self._rows.get(index, 0.0) / (self.rest() ** 2 or 1.0)
+
     def suspect_rows(self) -> list[int]:
         shares = self.row_shares()
         rows, values = list(shares), list(shares.values())
@@ -99,6 +126,14 @@ class Prior:
             if values[count - 1] > FAR**2 * math.fsum(others) / max(len(others), 1):
                 return rows[:count]
         return []
+
+    def amplified(self, index: int) -> bool:
+        """Whether a row's signal, for each unit of prior, is well above the usual, and no cotangent shows why."""
+        gains = {each: signal.energy / self._rows[each] for each, signal in self._signals().items() if self._rows[each]}
+        if index not in gains or gains[index] <= SLACK * median_low(gains.values()):
+            return False
+        rows = self._census.rows
+        return rows[index].load < _HEAVY_LOAD * median_low(rows[each].load for each in gains)
 
     def suspect_inputs(self) -> list[Inputs]:
         """Sets of inputs at which the backward signal grows far beyond what the cotangents account for."""

@@ -32,8 +32,11 @@ def blame_rows(ledger: Ledger) -> None:
         if measure.norm <= ledger.question.limit and not holds(ledger.gone, token):
             del ledger.culprits[token]
     ledger.settle()
-    while not ledger.explained and (room := ledger.question.max_sequences - len(ledger.sequences)) > 0:
+    most = min(ledger.question.max_sequences, len(ledger.census.rows) // 2)
+    while not ledger.explained and (room := most - len(ledger.sequences)) > 0:
         index = _heaviest_row(ledger, room)
+        if index is None and ledger.look_again():
+            index = _heaviest_row(ledger, room)
         if index is None or index in ledger.sequences:
             return
         ledger.sequences[index] = ledger.measure_row(index)
@@ -41,20 +44,24 @@ def blame_rows(ledger: Ledger) -> None:
 
 
 def _heaviest_row(ledger: Ledger, room: int) -> int | None:
-    census, guided = ledger.census, ledger.question.guided
-    floor, prior = least_useful_part(ledger, room), Prior(ledger)
+    census, guided, prior = ledger.census, ledger.question.guided, Prior(ledger)
     suspects = prior.suspect_rows() if guided else []
-    if suspects and part_of(ledger, census.rows[suspects[0]].span) > max(floor, 0):
+    # Even beside as many more of its size as there is room for, a lighter row would not stand far out.
+    lightest = 0.9 * FAR**2 * open_part(ledger) / (len(prior.row_shares()) + (FAR**2 - 1) * room)
+    floor = max(lightest, least_useful_part(ledger, open_part(ledger), room), 0)
+    if suspects and part_of(ledger, census.rows[suspects[0]].span) > floor:
         return suspects[0]
 
-    token = descend(ledger, *heaviest_micro_batch(ledger), floor=floor, to_row=True)
-    if token is None:
+    found = descend(ledger, *heaviest_micro_batch(ledger, to_row=True), room, to_row=True)
+    if found is None:
         return None
-    index = census.row_of(token)
-    if guided and not suspects:
+    index, part = census.row_of(found[0]), found[1]
+    if part < lightest and not ledger.blamed_rows:
+        return None
+    if guided and not suspects and not ledger.blamed:
         # The prior saw no row stand out. If it was right about the heaviest, there is no need to probe the others.
-        expected = prior.row_shares().get(index, 0.0) * open_part(ledger)
-        if part_of(ledger, census.rows[index].span) < min(1.5 * expected, open_part(ledger) / 2):
+        expected = max(prior.row_shares().get(index, 0.0), prior.own_share(index))
+        if part < min(2 * expected, (1 + expected) / 2):
             return None
     return index
 

@@ -10,7 +10,7 @@ from gradloc._search.nonfinite import Inconclusive, clear_nonfinite
 from gradloc._search.probe import Inputs, Measure, Prober
 from gradloc._search.rows import blame_inputs, blame_rows, rows_stand_out
 from gradloc._search.selection import Selection
-from gradloc._search.tokens import blame_a_few, clear_twins
+from gradloc._search.tokens import acquit_needless, blame_a_few, clear_twins
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +61,7 @@ def _find(ledger: Ledger) -> bool:
     while not ledger.explained and (blame_inputs(ledger) or blame_a_few(ledger)):
         pass
     if ledger.explained:
+        acquit_needless(ledger)
         return True
     proven = dict(ledger.sequences)
     blame_rows(ledger)

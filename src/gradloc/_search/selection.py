@@ -4,7 +4,9 @@ Tokens with a non-zero cotangent are numbered by micro-batch, rank, row and posi
 range of numbers, and a set's size in memory does not depend on how many tokens it holds.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable
+from operator import itemgetter
 
 Span = tuple[int, int]
 """The tokens from the first number up to, and without, the second."""
@@ -32,16 +34,17 @@ def select_tokens(tokens: Iterable[int]) -> Selection:
 def without(spans: Iterable[Span], removed: Selection) -> Selection:
     kept = []
     for start, stop in spans:
-        for gap_start, gap_stop in removed:
-            if gap_start < stop and gap_stop > start:
-                kept.append((start, gap_start))
-                start = gap_stop
+        index = bisect_right(removed, start, key=itemgetter(1))
+        while index < len(removed) and removed[index][0] < stop:
+            kept.append((start, removed[index][0]))
+            start, index = removed[index][1], index + 1
         kept.append((start, stop))
     return select(kept)
 
 
-def holds(spans: Iterable[Span], token: int) -> bool:
-    return any(start <= token < stop for start, stop in spans)
+def holds(selection: Selection, token: int) -> bool:
+    index = bisect_right(selection, token, key=itemgetter(1))
+    return index < len(selection) and selection[index][0] <= token
 
 
 def size(spans: Iterable[Span]) -> int:

@@ -3,11 +3,14 @@
 import math
 
 from gradloc._search.bisection import descend, heaviest_micro_batch, least_useful_part, open_part, part_of
-from gradloc._search.census import Candidate
-from gradloc._search.ledger import Ledger
-from gradloc._search.prior import Prior, energy
+from gradloc._search.calibration import rules_tokens_out
+from gradloc._search.ledger import BudgetSpent, Ledger
+from gradloc._search.prior import SLACK, Prior
 from gradloc._search.probe import Measure
-from gradloc._search.selection import Span, holds, select, select_tokens, without
+from gradloc._search.selection import Span, holds, select, select_tokens
+
+# The usual bound on the cosine between the gradients of two large, unrelated sets.
+_OVERLAP = 0.15
 
 
 def clear_twins(ledger: Ledger) -> None:
@@ -25,97 +28,103 @@ def blame_a_few(ledger: Ledger) -> bool:
     """Blame at least one more token. Returns False when no few tokens can explain the remainder."""
     if not ledger.room:
         return False
-    if not ledger.question.guided:
-        return _bisect(ledger, *heaviest_micro_batch(ledger))
+    if ledger.question.guided:
+        prior = Prior(ledger)
+        if _follow_signal(ledger, prior) or _follow_prior(ledger, prior):
+            return True
+        if rules_tokens_out(ledger, prior):
+            return False
+    return _bisect(ledger, *heaviest_micro_batch(ledger)) or (
+        ledger.look_again() and _bisect(ledger, *heaviest_micro_batch(ledger))
+    )
 
-    prior = Prior(ledger)
-    if _confirm_suspects(ledger, prior.suspect_tokens()):
-        return True
-    scale = _sampled_scale(ledger, prior)
-    if scale * prior.rest(ledger.room) > ledger.allowed:
+
+def _follow_prior(ledger: Ledger, prior: Prior) -> bool:
+    """Probe the largest priors one by one, while they turn out about as large as they should."""
+    suspects, scale, limit = prior.suspect_tokens(), prior.scale(), ledger.question.limit
+    if not suspects:
         return False
-    if scale * prior.rest() > ledger.remainder / 2:
-        return _confirm_largest(ledger, prior, scale)
-    return _follow_signal(ledger, prior) or _bisect(ledger, *heaviest_micro_batch(ledger))
+    if prior.crowded():
+        together = select(ledger.fresh + select_tokens(each.token for each in suspects))
+        if ledger.cost(together) <= 2 and ledger.measure(together).distance > limit + ledger.error:
+            return False
 
-
-def _confirm_suspects(ledger: Ledger, suspects: list[Candidate]) -> bool:
-    confirmed = {}
+    confirmed: dict[int, Measure] = {}
+    left, outstanding = open_part(ledger), prior.outstanding()
     for suspect in suspects:
-        measure = ledger.measure_token(suspect.token)
-        if not ledger.guilty(measure) or measure.norm < ledger.allowed / 4:
+        expected = scale * abs(suspect.prior)
+        # What a token must have to be of use, if the rest of the room is to explain what is left.
+        useful = ledger.reference * math.sqrt(max(least_useful_part(ledger, left, ledger.room - len(confirmed)), 0))
+        needed = _surely_unexplained(ledger, left) and SLACK * expected > useful
+        if confirmed and not needed and not (suspect in outstanding and SLACK * expected > ledger.allowed):
             break
-        confirmed[suspect.token] = measure
-        if measure.distance <= ledger.allowed:
+        try:
+            measure = ledger.measure_token(suspect.token)
+        except BudgetSpent:
+            ledger.culprits.update({token: each for token, each in confirmed.items() if each.norm > limit})
+            raise
+        if measure.norm < min(max(expected / (2 * SLACK), useful / 2), limit):
+            ledger.prior_refuted |= measure.norm < expected / (2 * SLACK)
             break
+        if ledger.guilty(measure):
+            confirmed[suspect.token], left = measure, left - measure.part
+            if measure.distance <= ledger.allowed:
+                break
     return _blame_fewest(ledger, confirmed)
+
+
+def _surely_unexplained(ledger: Ledger, part: float) -> bool:
+    """Whether a remainder that holds this part of the reference is too large, without a probe of it."""
+    allowed = ledger.allowed / ledger.reference
+    return part > allowed * (allowed + _OVERLAP)
 
 
 def _blame_fewest(ledger: Ledger, confirmed: dict[int, Measure]) -> bool:
     """Blame the tokens that are too large to stay, and then others for as long as the remainder needs them."""
-    gone = ledger.gone
+    if not confirmed:
+        return False
+    left, gone = open_part(ledger), ledger.gone
     for token in sorted(confirmed, key=lambda token: confirmed[token].norm, reverse=True):
-        if confirmed[token].norm <= ledger.question.limit:
+        if confirmed[token].norm <= ledger.question.limit and not _surely_unexplained(ledger, left):
             ledger.settle()
             if ledger.explained or ledger.gone != gone:
                 break
-        ledger.culprits[token] = confirmed[token]
+        ledger.culprits[token], left = confirmed[token], left - confirmed[token].part
     ledger.settle()
-    return bool(confirmed)
-
-
-def _sampled_scale(ledger: Ledger, prior: Prior) -> float:
-    """The gradient norm for each unit of prior, as probes measure it.
-
-    The smaller of two samples counts, since a culprit that the prior does not show may be in one. The second is not
-    needed when the first is already too small to matter.
-    """
-    pool, scales = prior.candidates[: ledger.question.max_culprits], []
-    for stride in (2, 1):
-        homes = [ledger.census.rows[ledger.census.row_of(each.token)].micro_batch for each in pool]
-        sample = [each for each, home in zip(pool, homes, strict=True) if home == homes[0]][::stride]
-        if not energy(sample):
-            return 0.0
-        pool = [each for each in pool if each not in sample]
-        scales.append(ledger.measure(select_tokens(each.token for each in sample)).norm / math.sqrt(energy(sample)))
-        if scales[-1] * prior.rest() < min(ledger.allowed, ledger.remainder / 2):
-            break
-    return min(scales)
-
-
-def _confirm_largest(ledger: Ledger, prior: Prior, scale: float) -> bool:
-    """The prior accounts for the remainder, so only its largest tokens could explain it. Try them as one first."""
-    tokens = [
-        each.token
-        for each in prior.candidates[: ledger.room]
-        if 2 * scale * abs(each.prior) > ledger.question.tau * each.weight
-    ]
-    together = select(without(ledger.blamed, ledger.gone) + select_tokens(tokens))
-    if not tokens or ledger.measure(together).distance > ledger.question.limit:
-        return False
-    measures = {token: ledger.measure_token(token) for token in tokens}
-    return _blame_fewest(ledger, {token: measure for token, measure in measures.items() if ledger.guilty(measure)})
+    return True
 
 
 def _follow_signal(ledger: Ledger, prior: Prior) -> bool:
     """Try the token under the strongest input signal, and then its row."""
     index, expected = next(iter(prior.row_shares().items()), (0, 0.0))
     row = ledger.census.rows[index]
-    if expected < 0.25 or row.signal is None:
+    if row.signal is None or expected < min(max(0.25, 3 / len(ledger.census.rows)), 0.75) or not prior.amplified(index):
         return False
     if row.signal.loss_token is not None:
         token = row.span[0] + row.signal.loss_token
-        if not holds(ledger.blamed + ledger.cleared, token):
+        if not holds(select(ledger.blamed + ledger.cleared), token):
             measure = ledger.measure_token(token)
-            if ledger.guilty(measure) and measure.part > least_useful_part(ledger, ledger.room):
+            if ledger.guilty(measure) and measure.part > expected * open_part(ledger) / 4:
                 return _blame_fewest(ledger, {token: measure})
     part = part_of(ledger, row.span)
     return part > open_part(ledger) / 4 and _bisect(ledger, row.span, part)
 
 
 def _bisect(ledger: Ledger, span: Span, part: float) -> bool:
-    token = descend(ledger, span, part, floor=least_useful_part(ledger, ledger.room))
-    if token is None or holds(ledger.blamed + ledger.cleared, token):
+    found = descend(ledger, span, part, ledger.room)
+    if found is None or holds(select(ledger.blamed + ledger.cleared), token := found[0]):
         return False
     measure = ledger.measure_token(token)
     return ledger.guilty(measure) and _blame_fewest(ledger, {token: measure})
+
+
+def acquit_needless(ledger: Ledger) -> None:
+    """A token that was blamed early may not be needed once larger ones are."""
+    spared, square = [], ledger.remainder**2
+    for token, measure in sorted(ledger.loose_culprits.items(), key=lambda item: item[1].norm)[:-1]:
+        square += measure.norm**2
+        if not square * (1 + 2 * _OVERLAP) < ledger.allowed**2:
+            break
+        spared.append(token)
+    if spared:
+        ledger.try_without(spared)
