@@ -2,6 +2,7 @@
 # make demo     plant a fault in a real GRPO run and find it   [OUT=dir] [TINY=1] [HOST=verl|trl]
 # make test     run the tests, in both environments            [PYTEST_ARGS=...]
 # make test-hosts   run only those on TRL and verl 0.9.1       [PYTEST_ARGS=...]
+# make bench    measure passes, time, memory and answers       [PART=name]
 # make study    train small models to compare the remedies     [PART=name]
 # make lint     run ruff, mypy and shellcheck
 
@@ -21,7 +22,7 @@ PIP = $(@D)/bin/python -m pip install --disable-pip-version-check
 TORCH := $(shell grep '^torch==' constraints/cpu.txt)
 SCRIPTS := .ci/run $(wildcard *.sh)
 
-.PHONY: setup demo test test-hosts study lint
+.PHONY: setup demo test test-hosts bench study lint
 
 setup: $(VENV)/.installed $(VENV)/.downloaded
 
@@ -56,6 +57,9 @@ test: setup
 
 test-hosts: $(HOSTS_VENV)/.installed
 	$(HOSTS_VENV)/bin/python -m pytest -o testpaths=tests/hosts $(PYTEST_ARGS)
+
+bench: setup
+	$(BIN)/python -m benchmarks.bench $(PART)
 
 study: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.study $(addprefix --part ,$(PART))

@@ -156,13 +156,13 @@ def activation_overflow(case):
     return Expected("sequence", "nonfinite", rows=(row,))
 
 
-def dead_embedding(case, places=None):
+def dead_embedding(case, places=None, factor=1e-3):
     def shrink(model):
         with torch.no_grad():
-            model.get_input_embeddings().weight[MARK] *= 1e-3
+            model.get_input_embeddings().weight[MARK] *= factor
         for module in model.modules():
             if hasattr(module, "variance_epsilon"):
-                module.variance_epsilon = 1e-12
+                module.variance_epsilon = 1e-6 * factor**2
 
     if places is None:
         row, position = _token(case)
