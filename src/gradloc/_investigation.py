@@ -1,4 +1,4 @@
-"""One spike, from the search to the gradient that is left in place. No error on any rank gets out of here."""
+"""One spike, from the search to the gradient that is left in place. Only `PassFailed` gets out of here."""
 
 import math
 from collections.abc import Sequence
@@ -52,31 +52,29 @@ def investigate(
     reading: Reading,
     limits: Limits,
 ) -> Investigation:
-    prober = result = None
+    prober = None
     try:
         with ranks.together(), leaving_no_trace(model, recordings[0].device):
             places = ranks.exchange(choose_place(gradients))
             if None in places:
                 log.once_for_all("there is no memory for a search", f"rank {places.index(None)}: lower the micro-batch")
-                pending = unsearched(reading, "no_memory")
+                result = unsearched(reading, "no_memory")
             else:
                 local = [Tokens(recording, ranks, reading.loss_scale) for recording in recordings]
                 census = take_census(local, ranks, reading.loss_scale, most=3 * settings.max_culprits)
                 prober = ModelProber(model, gradients, ranks, local, census, reading.loss_scale, reading.layers)
                 if places[ranks.rank] == "host":
-                    prober.move_spike_to_host()
+                    prober.keep_off_device()
                 finding = search(_question(settings, prober.norm, limits), census, prober)
                 evidence = gather_evidence(finding, census, local, ranks)
-                pending = Investigation(finding, prober.layers, prober.passes, evidence)
+                result = Investigation(finding, prober.layers, prober.passes, evidence)
                 if settings.on_spike == "drop" and finding.explained:
-                    pending = _drop(pending, prober, limits)
-        result = pending  # only now is it known that no rank failed
+                    result = _drop(result, prober, limits)
     except RankFailed as failure:
         log.once_for_all("a search failed, and its spike is recorded as unattributed", failure)
         result = unsearched(reading, "error", prober.passes if prober else 0)
-    finally:
-        if prober is not None and (result is None or result.dropped is None):
-            prober.restore()
+    if prober is not None and result.dropped is None:
+        prober.restore()
     return result
 
 

@@ -14,6 +14,12 @@ _LEAST_MARGIN, _MOST_MARGIN = 3.0, 5.0
 # A step with few active tokens is judged as if this fraction were active: its gradient is small, and noisy.
 _LEAST_ACTIVE = 1 / 16
 
+NEGLIGIBLE_ADVANTAGE = 0.1
+"""An advantage under this fraction of the usual ones, or of 1 if that is less, counts as none.
+
+Dividing by a group's deviation turns the rounding errors of equal rewards into advantages of up to about 0.06.
+"""
+
 
 @dataclass(frozen=True)
 class Mass:
@@ -28,6 +34,8 @@ class Mass:
     weight_sq: float  # w^2
     active_tokens: float  # a^2
     active_weight_sq: float  # (a w)^2
+    advantage_2: float = 0.0  # A^2
+    advantage_4: float = 0.0  # A^4
 
     def scales(self, least_active: float = 0.0) -> tuple[float, float]:
         """What the norm is proportional to: with the actual weights, and as if they were all equal."""
@@ -58,6 +66,12 @@ class Trigger:
         self._fixed = None if threshold is None or isinstance(threshold, str) else float(threshold)
         self._warmup_steps = warmup_steps
         self._history: deque[list[float]] = deque(maxlen=max(_WINDOW, warmup_steps))
+        self._advantages: deque[float] = deque(maxlen=_WINDOW)
+
+    @property
+    def advantage_level(self) -> float:
+        """The size of the larger advantages in recent steps that had any, but at most 1."""
+        return min(sorted(self._advantages)[len(self._advantages) * 9 // 10], 1.0) if self._advantages else 1.0
 
     def limits(self, mass: Mass) -> Limits:
         if self._fixed is not None:
@@ -72,15 +86,18 @@ class Trigger:
 
     def learn(self, norm: float, mass: Mass) -> None:
         """Take in a quiet step. One with next to nothing to learn from says nothing about the others."""
+        if 0 < mass.advantage_2 < math.inf:
+            self._advantages.append(math.sqrt(mass.advantage_4 / mass.advantage_2))
         if norm > 0 and mass.active_tokens >= 1:
             self._history.append([math.log(norm / scale) for scale in mass.scales()])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"history": list(self._history)}
+        return {"history": list(self._history), "advantages": list(self._advantages)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         history = [[float(actual), float(equal)] for actual, equal in state["history"]]
         self._history = deque(history, maxlen=self._history.maxlen)
+        self._advantages = deque(map(float, state["advantages"]), maxlen=_WINDOW)
 
 
 def _upper_bound(logs: tuple[float, ...]) -> float:

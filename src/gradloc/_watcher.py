@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from gradloc._batch import MicroBatch
 from gradloc._diagnosis.record import RecordBuilder, defined, summary
@@ -111,7 +111,7 @@ class Watcher:
         global_step: int,
         *,
         epoch: int = 0,
-        loss_scale: Tensor | float | None = None,
+        scaler: "torch.amp.GradScaler | None" = None,
         grad_clip: float | None = None,
     ) -> Outcome:
         """Check the gradient, and search it if it is a spike. Call it after the last backward pass, before clipping.
@@ -119,7 +119,7 @@ class Watcher:
         Args:
             global_step: the number of the batch of rollouts. Several optimizer steps may share one.
             epoch: how many times this batch has been trained on before.
-            loss_scale: the factor that the gradient still carries in float16 training.
+            scaler: in float16 training, the scaler whose factor the gradient still carries.
             grad_clip: the norm at which the loop clips, for the early warnings.
         """
         if not self._active:
@@ -133,6 +133,7 @@ class Watcher:
         recordings, self._recordings = self._recordings, []
         self._trained = recordings if self._settings.step_size_pass and not self._tally.steps else []
 
+        scaler = scaler if scaler is not None and scaler.is_enabled() else None
         seen = [(each.batch, each.log_probs) for each in recordings]
         held_out = epoch == 0 and self._tally.applied > 0
         reading = take_reading(
@@ -140,7 +141,8 @@ class Watcher:
             recordings,
             self._ranks,
             self._log,
-            loss_scale=loss_scale,
+            scaler=scaler,
+            advantage_level=self._memory.trigger.advantage_level,
             health_sums=lambda: self._memory.health.sums(seen, held_out=held_out),
         )
         if reading is None:
@@ -149,7 +151,7 @@ class Watcher:
         mini_batch = sum(step["epoch"] == epoch for step in self._tally.steps)
         limits = self._memory.trigger.limits(reading.mass) if self._settings._detects else Limits()
         spike = self._settings._detects and limits.passed_by(reading.norm)
-        if spike and loss_scale is not None and not math.isfinite(reading.norm):
+        if spike and scaler is not None and not math.isfinite(reading.norm):
             spike = not self._agreed(lambda: routine_overflow(recordings, reading.loss_scale))
         action, record = "none", None
         if spike:
@@ -169,6 +171,9 @@ class Watcher:
                     reading.health, grad_norm=reading.norm, grad_clip=grad_clip, spike=spike, action=action
                 )
         apply = action in ("none", "dropped")
+        if scaler is not None and not apply and not math.isfinite(reading.norm):
+            # The scaler will not see this overflow. At the same scale, every later step might overflow too.
+            scaler.update(reading.loss_scale * scaler.get_backoff_factor())
         return Outcome(grad_norm=reading.norm, spike=spike, apply=apply, stop=action == "stopped", record=record)
 
     def finish_batch(self, host_metrics: Mapping[str, float] | None = None) -> dict[str, float]:
@@ -275,8 +280,9 @@ class Watcher:
         health = self._memory.health
         try:
             with self._ranks.together(), leaving_no_trace(self._model, recordings[0].device):
-                self._ranks.agree()
-                seen = [(each.batch, each.log_probs, each.log_probs_now()) for each in recordings]
+                self._model.eval()  # activation offload expects a backward pass after each forward pass in training
+                with self._ranks.model_pass(self._model):
+                    seen = [(each.batch, each.log_probs, each.log_probs_now()) for each in recordings]
                 self._gradients.reshard()
                 sums = health.in_sample_sums(seen) * (self._ranks.peer == 0)
                 self._ranks.agree()

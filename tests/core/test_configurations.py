@@ -45,7 +45,7 @@ CONFIGURATIONS = {
     "reentrant checkpointing": (2, Setup(checkpointing="reentrant")),
     "offload policy": (2, Setup(offload="policy")),
     "sdpa": (2, Setup(sdpa=True, model=DROPOUT)),
-    "activation offload": (2, Setup(offload="activations")),
+    "activation offload": (2, Setup(offload="activations", model={"num_hidden_layers": 4})),
     "multi-turn": (2, Setup(multi_turn=True)),
     "entropy and KL": (2, Setup(config=TERMS)),
     "one micro-batch": (2, Setup(micro=8)),
@@ -124,6 +124,17 @@ def test_several_mini_batches_and_epochs(ranks, config):
     assert all(each["culprits"][0]["sample"] == {"uid": "prompt-3", "index": 1014} for each in result.records)
 
 
+def test_the_step_size_pass_leaves_training_unchanged(ranks):
+    setup = replace(CONFIGURATIONS["activation offload"][1], model={"num_hidden_layers": 4, **DROPOUT})
+
+    def train(**settings):
+        run = Run(Case(setup), **settings)
+        return [run.update() for _ in range(2)][-1], run.state(), run.passes
+
+    ours, stock = ranks(2, lambda: (train(spike_detection=True, step_size_pass=True), train(stock=True)))[0]
+    assert (ours[1], ours[2]) == (stock[1], 2 * stock[2])
+
+
 def test_a_routine_float16_overflow_is_no_spike_but_a_nan_or_a_huge_weight_is(ranks):
     def train(fault):
         case = Case(Setup(dtype="float16"))
@@ -135,5 +146,5 @@ def test_a_routine_float16_overflow_is_no_spike_but_a_nan_or_a_huge_weight_is(ra
 
     norm, change, verdicts = ranks(2, train, lambda case: faults.Expected(None))[0]
     assert not math.isfinite(norm) and (change, verdicts) == (0.5, [])
-    assert ranks(2, train, faults.nan_advantage)[0][1:] == (1, ["tokens"])
-    assert ranks(2, train, lambda case: faults.token_mismatch(case, 12))[0][1:] == (1, ["tokens"])
+    assert ranks(2, train, faults.nan_advantage)[0][1:] == (0.5, ["tokens"])
+    assert ranks(2, train, lambda case: faults.token_mismatch(case, 12))[0][1:] == (0.5, ["tokens"])

@@ -1,5 +1,7 @@
 """Every kind of fault gets its location, verdict and cause through the patched actor on two ranks."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support import faults
@@ -105,6 +107,34 @@ def test_an_overweighted_short_response_is_caught_by_auto(ranks):
 
     expected, found = ranks(2, train)[0]
     assert found == expected
+
+
+def test_advantages_that_are_rounding_noise_mislead_neither_auto_nor_the_cause(ranks):
+    def train():
+        real, noise, mixed = (Case(Setup(rows=4)) for _ in range(3))
+        noise.batch["advantages"] = -0.0074 * noise.batch["response_mask"]
+        mixed.batch["advantages"][2:] = noise.batch["advantages"][2:]
+        mixed.batch["rollout_log_probs"][0, 3] -= 5
+        mixed.batch["rollout_is_weights"][0, 3] = 148.4
+        run = Run(real, grad_norm_threshold="auto", auto_warmup_steps=3)
+        for case in [real, noise, noise, noise] * 3 + [real, mixed]:
+            run.update(case)
+        return [(record["global_step"], record["cause"]) for record in run.records()]
+
+    assert ranks(2, train)[0] == [(14, "token_mismatch")]
+
+
+def test_a_sequence_weight_that_the_loss_computes_itself_is_not_taken_for_the_kl_term(ranks):
+    def fault(case):
+        expected = faults.sequence_mismatch(case)
+        case.batch["old_log_probs"] = case.batch["rollout_log_probs"]
+        del case.batch["rollout_is_weights"]
+        correction = {"loss_type": "reinforce", "rollout_is": "sequence", "rollout_is_threshold": 1e9}
+        case.setup = replace(case.setup, loss="bypass_mode", correction=correction)
+        case.configure(use_rollout_log_probs=True, use_kl_loss=True)
+        return expected
+
+    assert_right(ranks(2, trial, Setup(), fault)[0])
 
 
 def test_a_nonfinite_old_log_prob_gives_a_warning_and_no_spike(ranks):

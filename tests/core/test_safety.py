@@ -80,6 +80,29 @@ def test_an_error_in_the_search_on_one_rank(ranks, target, rank, call):
     assert [(each["verdict"], each["reason"]) for each in records] == [("unattributed", "error")] * 2
 
 
+def test_an_error_in_one_ranks_probe_before_the_model_runs(ranks):
+    sabotage = failing("gradloc._engine.recording.Recording._forward_again", 1, call=2)
+    warning, _ = survived(ranks(2, train_through, sabotage, timeout=60))
+    assert "rank 1: RuntimeError: planted failure" in warning
+
+
+def test_an_error_inside_the_sharded_model_ends_the_run_rather_than_corrupt_it(ranks):
+    def train():
+        case, _, tau = planted(Setup(rows=2), faults.token_mismatch)
+        run = Run(case, grad_norm_threshold=tau)
+
+        def fail_in_probes(*_):
+            if run.passes > 1:
+                raise torch.OutOfMemoryError("planted failure")
+
+        run.model.model.layers[1].mlp.register_forward_hook(fail_in_probes)
+        with pytest.raises(RuntimeError, match="planted failure.*Resume from a checkpoint"):
+            run.update()
+        return run.optimizer.state == {}
+
+    assert ranks(2, train, timeout=60) == [True, True]
+
+
 def test_an_error_in_the_diagnosis_keeps_the_culprits(ranks):
     _, records = survived(ranks(2, lambda: train_through(failing("gradloc._diagnosis.record.cause_of", 0)), timeout=60))
     assert [each["cause"] for each in records[0]["culprits"]] == ["unknown"] * 4
@@ -129,9 +152,9 @@ def short_of_memory(host_room):
 
 @pytest.mark.parametrize("setup", [Setup(), Setup(strategy="fsdp", use_orig_params=True)], ids=["fsdp2", "fsdp"])
 def test_a_rank_short_of_device_memory_parks_its_gradient_on_the_host(ranks, setup):
-    results = ranks(2, lambda: train_through(short_of_memory(1e12), setup=setup), timeout=60)
+    results = ranks(2, lambda: train_through(short_of_memory(1e12), faults.hidden_behind_large, setup), timeout=60)
     assert all(result["identical"] and not result["warnings"] for result in results)
-    assert len(results[0]["records"][0]["culprits"]) == 4
+    assert len(results[0]["records"][0]["culprits"]) == 2
 
 
 def test_with_no_memory_at_all_nobody_probes(ranks):

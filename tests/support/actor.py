@@ -25,8 +25,7 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
-from verl.utils import fsdp_utils
-from verl.utils.activation_offload import enable_activation_offloading
+from verl.utils import activation_offload, fsdp_utils
 from verl.utils.ulysses import set_ulysses_sequence_parallel_group
 from verl.workers.actor import dp_actor
 from verl.workers.config import FSDPActorConfig, FSDPEngineConfig, PolicyLossConfig
@@ -64,6 +63,7 @@ class Setup:
     multi_turn: bool = False
     pretrained: str | None = None
     loss: str = "vanilla"
+    correction: dict = field(default_factory=dict)  # for the loss bypass_mode
     model: dict = field(default_factory=dict)
     config: dict = field(default_factory=dict)
 
@@ -137,14 +137,18 @@ def shard(model, setup):
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=device().type != "cpu")
         fsdp_utils.apply_fsdp2(model, options, {})
     if setup.offload == "activations":
-        enable_activation_offloading(model, setup.strategy, bool(setup.checkpointing))
+        if device().type == "cpu":  # there is no pinned memory to copy to
+            activation_offload.SynchronizedGroupOffloadHandler.offload = staticmethod(
+                lambda tensor, pin_memory=True: (tensor.device, tensor.clone())
+            )
+        activation_offload.enable_activation_offloading(model, setup.strategy, bool(setup.checkpointing))
     return model
 
 
 def actor_config(setup, **settings):
     top = {name: settings.pop(name) for name in list(settings) if name in FSDPActorConfig.__dataclass_fields__}
     policy_loss = PolicyLossConfig(loss_mode=setup.loss)
-    policy_loss.rollout_correction = {}  # bypass_mode needs one
+    policy_loss.rollout_correction = setup.correction
     return FSDPActorConfig(
         strategy=setup.strategy,
         rollout_n=1,

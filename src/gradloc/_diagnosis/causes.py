@@ -79,7 +79,9 @@ def _explain(blamed: Blamed, factors: Factors, typical: dict[str, float], layers
     if top == "kl_or_entropy":
         if blamed.values["entropy"] > blamed.values[top] / 2:
             return "kl_term", f"The entropy term gives it a coefficient of {size}.", "entropy"
-        return "kl_term", f"The KL term gives it a coefficient of {size}.", ""
+        if blamed.values.get("reference_gap", 0) > min(1, _LARGE * typical.get("reference_gap", 0)):
+            return "kl_term", f"The KL term gives it a coefficient of {size}.", ""
+        return "unknown", f"A term of the loss that GradLoc cannot see gives it a coefficient of {size}.", ""
     if top == "policy_ratio" and not blamed.facts.get("old_log_probs_are_rollout"):
         return "ratio_explosion", f"Its policy ratio is {size}, and no clip caught it.", ""
 

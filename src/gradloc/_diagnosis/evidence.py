@@ -16,6 +16,7 @@ from gradloc._search.census import Census
 from gradloc._search.probe import Measure
 from gradloc._search.run import Finding
 from gradloc._search.selection import select_tokens
+from gradloc._trigger import NEGLIGIBLE_ADVANTAGE
 
 # An input can stand in every row of a batch. These bound its record.
 _MOST_INPUT_ROWS, _MOST_TEXTS, _CONTEXT = 64, 16, 24
@@ -101,6 +102,9 @@ def _medians(rows: list[dict[str, float]]) -> dict[str, float]:
         for name, value in row.items():
             if 0 < value < math.inf:
                 columns.setdefault(name, []).append(value)
+    if "advantage" in columns:
+        least = NEGLIGIBLE_ADVANTAGE * min(max(columns["advantage"]), 1)
+        columns["advantage"] = [value for value in columns["advantage"] if value > least]
     return {name: median(values) for name, values in columns.items()}
 
 
@@ -190,11 +194,12 @@ class _RowView:
             values["importance_weight"] = _rms(given["importance_weights"][where])
             expected = expected * given["importance_weights"]
 
-        # A loss may use no ratio, the token's, or one for the row. The one that fits the cotangent is the one in use.
+        # A loss may use no ratio, the token's, or the row's mean or product. It is the one that fits the cotangent.
         ratios = [torch.ones_like(expected)]
         if "old_log_probs" in given:
             change = self._log_probs - given["old_log_probs"]
-            ratios += [change.clamp(-20, 20).exp(), change[self._counted].mean().exp().expand_as(change)]
+            logs = [change, change[self._counted].mean(), change[self._counted].sum()]
+            ratios += [log.clamp(-20, 20).exp().expand_as(change) for log in logs]
         fits = [(_rms((expected * ratio)[where]), ratio) for ratio in ratios]
         explained, ratio = min(
             fits, key=lambda fit: abs(math.log(fit[0] / load)) if 0 < fit[0] < math.inf and 0 < load < math.inf else 0
@@ -205,6 +210,8 @@ class _RowView:
         if "ref_log_probs" in given or entropy:
             values["kl_or_entropy"] = max(load - explained, 0.0)
             values["entropy"] = entropy
+        if "ref_log_probs" in given:
+            values["reference_gap"] = _rms((given["ref_log_probs"] - self._log_probs)[where])
         return values
 
     def text(self, rank: int, name: int) -> Text:

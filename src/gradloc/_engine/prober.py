@@ -23,13 +23,16 @@ _RESOLUTION_16_BIT, _RESOLUTION_32_BIT = 4e-3, 2e-6
 
 @contextmanager
 def leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Undo what extra forward passes do to random generators and to buffers, such as running statistics."""
+    """Undo what extra passes do to random generators, to training modes, and to buffers such as running statistics."""
     state = random_state(device)
+    modes = [(module, module.training) for module in model.modules()]
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     try:
         yield
     finally:
         set_random_state(device, state)
+        for module, training in modes:
+            module.training = training
         for buffer, before in buffers:
             buffer.data.copy_(before)
 
@@ -52,6 +55,7 @@ class ModelProber:
         low_precision = any(ranks.exchange(any(tokens.recording.low_precision for tokens in local)))
         self.resolution = _RESOLUTION_16_BIT if low_precision else _RESOLUTION_32_BIT
         self.passes = 0
+        self._off_device = False
         # What the parameters hold now: the gradient of these tokens, or of all but those.
         self._held: Selection = ()
         self._replayed: tuple[Selection, Measure] | None = None
@@ -65,7 +69,9 @@ class ModelProber:
         self._remainder = self.norm  # what a rebase would make the reference's norm
         self._spike = self._reference = Parked(gradients)
 
-    def move_spike_to_host(self) -> None:
+    def keep_off_device(self) -> None:
+        """For a device that has no room for a second gradient."""
+        self._off_device = True
         self._spike.move_to_host()
 
     def restore(self) -> None:
@@ -106,6 +112,8 @@ class ModelProber:
                     ours.neg_().add_(theirs.to(ours.device))
         earlier = self._reference.shard
         self._reference = Parked(self._gradients)
+        if self._off_device:
+            self._reference.move_to_host()
         self._reference_square = (self._remainder * self._loss_scale) ** 2
         if self._replayed is None:
             # An expert that the probe did not reach has no gradient in it.
@@ -166,8 +174,7 @@ class ModelProber:
             elif cotangent is not None and not whole:
                 cotangent = torch.zeros_like(cotangent)
             cotangents.append(cotangent)
-        with around or nullcontext():
-            self._ranks.agree()
+        with around or nullcontext(), self._ranks.model_pass(self._model):
             self.passes += 1
             recording.rerun(cotangents)
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradloc._log import logger
 
@@ -21,10 +21,14 @@ class RankFailed(Exception):
     """Raised on every rank at once, with the first failed rank's error as its message."""
 
 
+class PassFailed(RuntimeError):
+    """An error inside a distributed model. Its collectives and its sharding are then in an unknown state."""
+
+
 class Ranks:
     def __init__(self, sequence_group: "dist.ProcessGroup | None") -> None:
-        distributed = dist.is_available() and dist.is_initialized()
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+        self._distributed = dist.is_available() and dist.is_initialized()
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if self._distributed else (0, 1)
         self.share_rows_in(sequence_group)
 
     def share_rows_in(self, sequence_group: "dist.ProcessGroup | None") -> None:
@@ -58,15 +62,39 @@ class Ranks:
         return self._gather(value if self.peer == 0 else None, None)[:: self.peers]
 
     def agree(self) -> None:
-        """Go on only if no rank has failed. It precedes every model pass, whose collectives are not ours."""
+        """Go on only if no rank has failed."""
         self._gather(None, None)
+
+    @contextmanager
+    def model_pass(self, model: nn.Module) -> Iterator[None]:
+        """A model's collectives are not ours, so the ranks agree before the host's code, and again at its door."""
+        entered = False
+
+        def enter(*_: Any) -> None:
+            nonlocal entered
+            if not entered:
+                self.agree()
+                entered = True
+
+        self.agree()
+        try:
+            with model.register_forward_pre_hook(enter, prepend=True):
+                yield
+        except Exception as error:
+            if entered and self._distributed:
+                raise PassFailed(
+                    f"An extra model pass of GradLoc's failed on rank {self.rank} ({type(error).__name__}: {error}). "
+                    "The model is left halfway through it, so training on would be wrong. Resume from a checkpoint; "
+                    "bisect_budget_steps=0 and step_size_pass=False turn the extra passes off."
+                ) from error
+            raise
 
     @contextmanager
     def together(self) -> Iterator[None]:
         """Turn an error on any rank inside the block into `RankFailed` on all of them."""
         try:
             yield
-        except RankFailed:
+        except (RankFailed, PassFailed):
             raise
         except Exception as error:
             logger.debug("GradLoc failed on rank %d", self.rank, exc_info=True)

@@ -13,7 +13,7 @@ from gradloc._engine.ranks import Ranks
 from gradloc._engine.recording import Recording
 from gradloc._health import Health
 from gradloc._log import Log
-from gradloc._trigger import Mass
+from gradloc._trigger import NEGLIGIBLE_ADVANTAGE, Mass
 
 # Beyond this |cotangent| / weight, an overflow under a loss scale is the token's doing and not the scale's.
 _ORDINARY_LOAD = 50.0
@@ -37,7 +37,8 @@ def take_reading(
     ranks: Ranks,
     log: Log,
     *,
-    loss_scale: Tensor | float | None,
+    scaler: "torch.amp.GradScaler | None",
+    advantage_level: float,
     health_sums: Callable[[], Tensor],
 ) -> Reading | None:
     """None if some rank could not do its part. That rank still joins the collective."""
@@ -46,11 +47,11 @@ def take_reading(
     vector = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
     done, scale, squares, mass, health = vector.split(sizes)
     with log.surviving("could not measure the gradient"):
-        scale += 1.0 if loss_scale is None else loss_scale
+        scale += 1.0 if scaler is None else scaler.scale(torch.ones((), device=device))  # `get_scale` would wait
         squares += gradients.squares(device)
         recordings[-1].accumulated = squares.sum()
         if ranks.peer == 0:
-            mass += _mass(recordings, scale, ranks.data_size)
+            mass += _mass(recordings, scale, advantage_level, ranks.data_size)
         done[:1] += 1
     with log.surviving("could not compute the early warnings"):
         if ranks.peer == 0:
@@ -67,16 +68,18 @@ def take_reading(
     return Reading(norms, Mass(*masses), factor, sums if watched == ranks.size else None)
 
 
-def _mass(recordings: Sequence[Recording], loss_scale: Tensor, data_size: int) -> Tensor:
+def _mass(recordings: Sequence[Recording], loss_scale: Tensor, advantage_level: float, data_size: int) -> Tensor:
     weights = torch.cat([each.batch.weights.flatten() for each in recordings]).double()
     pulls = torch.cat([_pull(each).flatten() for each in recordings]).double() / loss_scale
     advantages = [each.batch.advantages for each in recordings]
-    drive = pulls if advantages[0] is None else torch.cat([each.flatten() for each in advantages if each is not None])
-    counted = weights > 0
-    activity = torch.where(drive != 0, 1, (pulls / weights).nan_to_num(1).clamp(max=1))
+    counted, loads = weights > 0, (pulls / weights).nan_to_num(1)
+    drive = loads if advantages[0] is None else torch.cat([each.flatten() for each in advantages if each is not None])
+    drive = torch.where(counted, drive.double().abs(), 0)
+    activity = torch.where(drive > NEGLIGIBLE_ADVANTAGE * advantage_level, 1, loads.clamp(max=1))
     activity = torch.where(counted, activity, 0)
     weights = torch.where(counted, weights, 0) / data_size
-    return torch.stack([counted.double(), weights, weights**2, activity**2, (activity * weights) ** 2]).sum(dim=1)
+    terms = [counted.double(), weights, weights**2, activity**2, (activity * weights) ** 2, drive**2, drive**4]
+    return torch.stack(terms).sum(dim=1)
 
 
 def _pull(recording: Recording) -> Tensor:

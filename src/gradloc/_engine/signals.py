@@ -31,8 +31,8 @@ def fed_places(recording: Recording, peer: int) -> Tensor | None:
     layouts = [
         index,
         torch.stack([fit(row[kept]) for row, kept in zip(index, real, strict=True)]),
-        fit(index[real][peer * fed.shape[1] :])[None],
-        fit(index[real])[None],
+        # A vision-language model is cut only after its embedding.
+        fit(index[real][0 if fed.shape[1] >= int(real.sum()) else peer * fed.shape[1] :])[None],
     ]
     for places in layouts:
         if places.shape == fed.shape and bool(((ids.flatten()[places] == fed) | (places < 0)).all()):

@@ -87,13 +87,10 @@ class EngineHooks:
         if self._batch_rows is None:  # the caller makes single steps, and each counts as a global one
             self._global_step, self._last_step = self._watcher._memory.global_step + 1, True
         if outcome is None:
-            scale = None
-            if engine.scaler is not None and engine.scaler.is_enabled():
-                scale = engine.scaler.scale(torch.ones((), device=get_device_id()))
             outcome = self._watcher.finish_step(
                 self._global_step,
                 epoch=self._rows_trained // self._batch_rows if self._batch_rows else 0,
-                loss_scale=scale,
+                scaler=engine.scaler,
                 grad_clip=engine.optimizer_config.clip_grad,
             )
             if outcome.stop:  # verl's loop cannot be left, so the batch's other steps run and are not applied

@@ -123,13 +123,10 @@ class _Hooks(TrainerCallback):
         # The last micro-batch of a step runs outside `no_sync`, so the backward passes of probes synchronize too.
         if accelerator.sync_gradients:
             first_micro_step = trainer._step - trainer.current_gradient_accumulation_steps
-            scale = None
-            if accelerator.scaler is not None and accelerator.scaler.is_enabled():
-                scale = accelerator.scaler.scale(torch.ones((), device=accelerator.device))
             self._outcome = self._watcher.finish_step(
                 trainer.state.global_step + 1,
                 epoch=first_micro_step // trainer.args.steps_per_generation % trainer.num_iterations,
-                loss_scale=scale,
+                scaler=accelerator.scaler,
                 grad_clip=trainer.args.max_grad_norm or None,
             )
         return loss

@@ -13,7 +13,6 @@ from verl.trainer.ppo.core_algos import agg_loss
 from verl.utils.ulysses import get_ulysses_sequence_parallel_group
 
 from gradloc._batch import MicroBatch
-from gradloc._log import Log
 from gradloc._watcher import Watcher
 from gradloc.hosts._verl_settings import STEP_KEY, read_settings, sample_in
 
@@ -41,14 +40,16 @@ class TrainerHooks:
         if problems:
             raise ValueError("GradLoc is switched on, but " + "; and ".join(problems) + ".")
         self.stop_message: str | None = None
-        self._log = Log(rank=0)
 
     def before_update(self, batch: Any, global_step: int) -> None:
         batch.meta_info[STEP_KEY] = global_step
 
     def after_update(self, output: Any) -> None:
         if "gradloc/spikes" not in output.meta_info["metrics"]:
-            self._log.once("the actor's update was not watched", "does its worker use DataParallelPPOActor?")
+            raise RuntimeError(
+                "GradLoc is switched on, but this worker's actor has no hooks. Build it on DataParallelPPOActor, "
+                "or set actor_rollout_ref.actor.spike_detection=False."
+            )
         message = output.meta_info["metrics"].pop(_STOP_KEY, None)
         self.stop_message = message[0] if isinstance(message, list) else message
 
@@ -107,13 +108,8 @@ class ActorHooks:
         return tapped
 
     def step(self, optimizer_step: Callable[[], Tensor]) -> Tensor:
-        scaler, scale = self._actor.scaler, None
-        if scaler is not None and scaler.is_enabled():
-            scale = scaler.scale(
-                torch.ones((), device=self._actor.device_name)
-            )  # `get_scale` would wait for the device
         outcome = self._watcher.finish_step(
-            self._global_step, epoch=self._epoch, loss_scale=scale, grad_clip=self._config.grad_clip
+            self._global_step, epoch=self._epoch, scaler=self._actor.scaler, grad_clip=self._config.grad_clip
         )
         if outcome.stop:
             self._stop_message = (
@@ -124,7 +120,7 @@ class ActorHooks:
 
     def end_update(self) -> dict[str, Any]:
         data, self._data = self._data, None
-        metrics: dict[str, Any] = dict(self._watcher.finish_batch())
+        metrics: dict[str, Any] = {"gradloc/spikes": 0.0, **self._watcher.finish_batch()}
         if self.stopped and STEP_KEY in data.meta_info:  # only `TrainerHooks` takes text out of the metrics
             metrics[_STOP_KEY] = self._stop_message
         return metrics
