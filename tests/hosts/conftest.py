@@ -34,8 +34,14 @@ else:
     collect_ignore_glob = ["test_trl*.py", "test_plugin*.py"]
 
 
-@pytest.fixture(params=INSTALLED)
+@pytest.fixture(params=[name for name in INSTALLED if name in ("trl-ddp", "verl-0.9.1-fsdp2", "verl-0.7.0-fsdp1")])
 def host(request):
+    """Each host once, for what does not depend on how the model is spread over ranks."""
+    return request.param
+
+
+@pytest.fixture(params=INSTALLED)
+def every_setup(request):
     return request.param
 
 

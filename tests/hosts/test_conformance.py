@@ -26,12 +26,16 @@ def test_a_healthy_step_costs_no_pass(train, host):
     assert metrics["gradloc/norm_threshold"] == pytest.approx(scene.norm_threshold(), rel=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("tokens", "search", "most_probes"),
-    [([(13, 7)], "guided", 1), ([(2, 0), (12, 23)], "guided", 4), ([(5, 11)], "bisect", 16)],
-    ids=["one", "two", "bisect"],
-)
-def test_the_planted_tokens_are_the_culprits(train, host, tokens, search, most_probes):
+def test_two_planted_tokens_are_the_culprits(train, every_setup):
+    assert_found(train, every_setup, [(2, 0), (12, 23)], "guided", most_probes=4)
+
+
+@pytest.mark.parametrize(("search", "most_probes"), [("guided", 1), ("bisect", 16)])
+def test_one_planted_token_is_found_within_its_passes(train, host, search, most_probes):
+    assert_found(train, host, [(13, 7)], search, most_probes)
+
+
+def assert_found(train, host, tokens, search, most_probes):
     scene = Scene()
     for token in tokens:
         scene.plant_mismatch(*token)
@@ -71,16 +75,23 @@ def test_a_planted_embedding_is_blamed_as_an_input(train, host):
     assert record["inputs"][0]["response_position"] == 9
 
 
-def test_training_is_bit_identical(train, host):
+def test_training_is_bit_identical(train, every_setup):
     scene = Scene(attention_dropout=0.1).plant_mismatch(6, 3, nats=12)
-    watched, plain = train(host, scene, steps=3), train(host, scene, None, steps=3)
+    watched, plain = train(every_setup, scene, steps=3), train(every_setup, scene, None, steps=3)
     assert [record["verdict"] for record in watched[0].records] == ["tokens"] * 3
     assert len(plain[0].applied) == 3
     assert [each.state for each in watched] == [each.state for each in plain]
 
 
-@pytest.mark.parametrize("nats", [9, math.inf])
-def test_drop_applies_the_gradient_of_the_other_tokens(train, host, nats):
+def test_drop_applies_the_gradient_of_the_other_tokens(train, every_setup):
+    assert_dropped(train, every_setup, nats=9)
+
+
+def test_drop_survives_a_token_that_is_not_finite(train, host):
+    assert_dropped(train, host, nats=math.inf)
+
+
+def assert_dropped(train, host, nats):
     scene = Scene().plant_mismatch(10, 5, nats)
     results = train(host, scene, {"on_spike": "drop"})
     (record,), (applied,) = results[0].records, results[0].applied
@@ -90,8 +101,8 @@ def test_drop_applies_the_gradient_of_the_other_tokens(train, host, nats):
     assert results[0].metrics[0]["gradloc/dropped"] == 1
 
 
-def test_skip_applies_nothing(train, host):
-    results = train(host, Scene().plant_mismatch(1, 1), {"on_spike": "skip"}, steps=2)
+def test_skip_applies_nothing(train, every_setup):
+    results = train(every_setup, Scene().plant_mismatch(1, 1), {"on_spike": "skip"}, steps=2)
     assert [record["remedy"]["action"] for record in results[0].records] == ["skipped"] * 2
     assert [each.applied for each in results] == [[]] * len(results)
 
