@@ -21,7 +21,7 @@ def faults(results: Results) -> Figure:
             _rewards(axes, results[f"{name}, {label}"], name)
         axes.set(title="Planted faults" if label == "faults" else "No faults")
     _rewards(panels[0], results["global clipping, no faults"], "no faults", color="black", linestyle=":")
-    panels[0].legend()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure
 
 
@@ -44,7 +44,7 @@ def discrepancy(results: Results) -> Figure:
             _rewards(panels[column], results[name], name)
             _band(panels[2 + column], [series(run, "discrepancy/std") for run in results[name]], name)
         panels[column].legend()
-        panels[2 + column].set(xlabel="step", ylabel="standard deviation of rho")
+        panels[2 + column].set(xlabel="step", ylabel="standard deviation of rho", yscale="log")
     panels[0].set(title="Token weights")
     panels[1].set(title="Upper clip and importance sampling")
     return figure
@@ -52,15 +52,15 @@ def discrepancy(results: Results) -> Figure:
 
 def step_size(results: Results) -> Figure:
     figure, panels = _figure(3, 4)
-    figure.set_size_inches(12, 8)
+    figure.set_size_inches(14, 9)
     for column, (name, layout) in enumerate(LAYOUTS.items()):
         curves, sweep, rising = panels[column::4]
         lrs = rates(layout)
         arms = [results[f"{name}, lr {lr:g}"] for lr in lrs]
         for lr, runs in zip(lrs, arms, strict=True):
             _rewards(curves, runs, f"{lr:.2g}", band=False)
-        curves.set(title=f"Up to {name}", ylim=(0, 1))
-        curves.legend(title="learning rate", ncols=2, fontsize=7, title_fontsize=7)
+        curves.set(title=f"Up to {name}", ylim=(-0.2, 1), yticks=[0, 0.5, 1])
+        curves.legend(title="learning rate", loc="lower center", ncols=3, fontsize=7, title_fontsize=7)
 
         _band(sweep, np.transpose([[final_reward(run) for run in runs] for runs in arms]), None, x=lrs, marker="o")
         sweep.set(xscale="log", xlabel="learning rate", ylim=(0, 1))
@@ -73,8 +73,8 @@ def step_size(results: Results) -> Figure:
 
         for source in ("held-out", "in-sample"):
             _rewards(rising, results[f"{name}, rising lr, {source}"], source)
-        rising.set(title=f"Rate doubles every 5 steps from {lrs[0] / 4:.2g}", ylim=(0, 1))
-        rising.legend()
+        rising.set(title=f"Rate rising from {lrs[0] / 4:.2g}", ylim=(0, 1))
+        rising.legend(loc="upper left", fontsize=7)
     return figure
 
 

@@ -19,6 +19,8 @@ from verl.workers.config import FSDPActorConfig, FSDPEngineConfig
 from . import faults, task
 from .arms import FIRST_FAULT, GROUP, Arm
 
+_GIST = ("global_step", "mini_batch", "verdict", "cause", "remedy")
+
 
 def train(arm: Arm, seed: int) -> dict[str, Any]:
     """Return each step's mean reward, the planted faults, the health log and the gist of each spike's record."""
@@ -40,7 +42,7 @@ def train(arm: Arm, seed: int) -> dict[str, Any]:
             if due and (row := faults.pick_row(advantages, planting)) is not None:
                 kind = faults.KINDS[len(planted) % len(faults.KINDS)]
                 faults.plant(kind, row, rollout, advantages, model)
-                planted.append({"step": step, "kind": kind})
+                planted.append({"step": step, "mini_batch": row * arm.mini_batches // len(uids), "kind": kind})
 
             data = _batch(rollout, advantages, uids)
             data.batch["old_log_probs"], _ = actor.compute_log_prob(data)
@@ -50,7 +52,7 @@ def train(arm: Arm, seed: int) -> dict[str, Any]:
             actor.actor_optimizer.param_groups[0]["lr"] *= arm.lr_growth
         health = [json.loads(line) for line in Path(folder, "health.jsonl").read_text().splitlines()]
         records = [json.loads(path.read_text()) for path in sorted(Path(folder).glob("spike_*.json"))]
-    spikes = [{name: record[name] for name in ("global_step", "verdict", "cause", "remedy")} for record in records]
+    spikes = [{name: record[name] for name in _GIST} for record in records]
     return {"rewards": rewards, "ratio_clipped": clipped, "planted": planted, "health": health, "spikes": spikes}
 
 

@@ -17,15 +17,18 @@ def faults(results: Results) -> list[str]:
         [name, *_rewards(runs, reference), _count(runs, "dropped"), _count(runs, "skipped")]
         for name, runs in results.items()
     ]
-    outcomes = []
-    for kind in KINDS:
-        found: Counter[str] = Counter()
-        for run in results["drop, faults"]:
-            spikes = {
-                spike["global_step"]: f"{spike['verdict']}, {spike['remedy']['action']}" for spike in run["spikes"]
-            }
-            found.update(spikes.get(fault["step"], "no spike") for fault in run["planted"] if fault["kind"] == kind)
-        outcomes.append([kind, found.total(), "; ".join(f"{name}: {count}" for name, count in found.most_common())])
+    found: dict[str, Counter[str]] = {kind: Counter() for kind in (*KINDS, "none")}
+    for run in results["drop, faults"]:
+        planted = {(fault["step"], fault["mini_batch"]): fault["kind"] for fault in run["planted"]}
+        for spike in run["spikes"]:
+            kind = planted.pop((spike["global_step"], spike["mini_batch"]), "none")
+            found[kind][f"{spike['verdict']}, {spike['remedy']['action']}"] += 1
+        for kind in planted.values():
+            found[kind]["no spike"] += 1
+    outcomes = [
+        [kind, counts.total(), "; ".join(f"{name}: {count}" for name, count in counts.most_common())]
+        for kind, counts in found.items()
+    ]
     return [
         _table(["Arm", *_REWARDS, "Dropped", "Skipped"], rows),
         _table(["Planted fault, under `drop`", "Times", "Verdict and action"], outcomes),
@@ -60,8 +63,11 @@ def step_size(results: Results) -> list[str]:
         best = max(reward, key=reward.__getitem__)
         collapse = min((lr for lr in sweep if lr > best and reward[lr] < reward[best] - 0.25), default=math.nan)
         predicted = [lr * measures.pooled_root(sweep[lr]) for lr in (min(sweep), best)]
-        rows.append([name, *(f"{lr:.2g}" for lr in (best, collapse, *predicted))])
-    columns = ["Best rate", "Collapses at", "Estimate from the lowest rate", "Estimate from the best rate"]
+        crossing = min((lr for lr in sweep if measures.pooled_root(sweep[lr]) < 1), default=math.nan)
+        rows.append(
+            [name, *("none" if math.isnan(lr) else f"{lr:.2g}" for lr in (best, collapse, crossing, *predicted))]
+        )
+    columns = ["Best rate", "Collapses at", "Root first under 1 at", "Rate x root, at the lowest rate", "At the best"]
     return [_table(["Responses", *columns], rows)]
 
 
