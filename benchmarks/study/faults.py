@@ -26,7 +26,7 @@ def plant(kind: str, row: int, rollout: Rollout, advantages: Tensor, model: Llam
     else:
         # The row names its map with a token whose embedding is a thousandth of the usual one. The rollout engine has
         # the same weights, so the ratios stay at 1.
-        embeddings = model.get_input_embeddings().weight
+        embeddings = model.model.embed_tokens.weight
         embeddings[SPARE] = embeddings[rollout.input_ids[row, 0]] / 1000
         rollout.input_ids[row, 0] = SPARE
         ids, length = rollout.input_ids[row], rollout.mask.shape[1]

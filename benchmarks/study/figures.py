@@ -81,7 +81,8 @@ def step_size(results: Results) -> Figure:
 def save(part: str, results: Results, path: Path) -> None:
     draw = {"faults": faults, "layer_clip": layer_clip, "discrepancy": discrepancy, "step_size": step_size}[part]
     draw(results).savefig(path, dpi=90)
-    Image.open(path).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)  # the files are committed
+    # The plots are committed, and a palette keeps them small.
+    Image.open(path).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
 
 
 def _figure(rows: int, columns: int, sharey: Any = False) -> tuple[Figure, list[Axes]]:

@@ -27,7 +27,8 @@ def train(arm: Arm, seed: int) -> dict[str, Any]:
     model = task.warm_model(arm.length)
     sampler = model if arm.rollout_bits is None else copy.deepcopy(model)
     sampling, planting, noise = (torch.Generator().manual_seed(3 * seed + stream) for stream in range(3))
-    rewards, clipped, planted = [], [], []
+    rewards, clipped = [], []
+    planted: list[dict[str, Any]] = []
     with tempfile.TemporaryDirectory() as folder:
         actor = _actor(arm, model, folder)
         for step in range(1, arm.steps + 1):
@@ -58,7 +59,7 @@ def train(arm: Arm, seed: int) -> dict[str, Any]:
 
 def _actor(arm: Arm, model: torch.nn.Module, folder: str) -> DataParallelPPOActor:
     rows = arm.prompts * GROUP // arm.mini_batches
-    config = FSDPActorConfig(
+    config = FSDPActorConfig(  # type: ignore[call-arg]  # the patch adds the last three
         rollout_n=GROUP,
         ppo_mini_batch_size=rows,
         ppo_micro_batch_size_per_gpu=rows,
