@@ -13,8 +13,8 @@ from support.trial import blamed_in
 from .plan import SEARCHES
 from .stage import PRETRAINED, Stage, healthy_case
 
-# A pretrained model's first layer hardly matters to the norm, so its embedding has to shrink further.
-_ON_PRETRAINED = {"dead_embedding": {"factor": 1e-5}}
+# The pretrained model's embedding is a small part of its gradient, so it has to shrink further.
+_ON_PRETRAINED = {"dead_embedding": {"factor": 1e-4}}
 # This fault needs long rows that each have a micro-batch to themselves, and a learnt threshold.
 _UNEVEN = {"micro": 1, "rows": 2, "width": 400}
 _WARMUP = 3

@@ -14,8 +14,9 @@ KINDS = [
 # One pass of the pretrained model takes seconds on a CPU, so `bisect` runs on only some of these.
 _GUIDED = ("guided",)
 _PRETRAINED = [
-    {"token_mismatch": SEARCHES, "everything_grows": _GUIDED, "dead_embedding": _GUIDED},
+    {"token_mismatch": SEARCHES, "everything_grows": _GUIDED},
     {"token_mismatch": _GUIDED, "advantage_outlier": _GUIDED, "shallow_amplifier": _GUIDED},
+    {"dead_embedding": _GUIDED},
 ]
 SECTIONS = ("tiny", "pretrained", "quiet", "growth", "memory", "simulation")
 

@@ -158,8 +158,11 @@ def activation_overflow(case):
 
 def dead_embedding(case, places=None, factor=1e-3):
     def shrink(model):
+        embedding = model.get_input_embeddings()
+        if embedding.padding_idx == MARK:  # as in the pretrained model; that row would get no gradient
+            embedding.padding_idx = None
         with torch.no_grad():
-            model.get_input_embeddings().weight[MARK] *= factor
+            embedding.weight[MARK] *= factor
         for module in model.modules():
             if hasattr(module, "variance_epsilon"):
                 module.variance_epsilon = 1e-6 * factor**2

@@ -1,4 +1,4 @@
-"""Guesses from the census about what is not blamed yet. They order the search and never decide it."""
+"""Guesses from the census about what is not blamed yet. They order the search, and count only once probes agree."""
 
 import math
 from collections import defaultdict
