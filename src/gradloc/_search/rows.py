@@ -19,10 +19,14 @@ def blame_inputs(ledger: Ledger) -> bool:
         if not measure.norm > max(ledger.allowed, ledger.remainder / 2):
             return False
         ordinary = min(question.limit, 1.5 * question.tau * measure.weight, measure.norm / 2)
-        if ledger.measure_blocked(selection, inputs).norm <= ordinary:
+        blocked = ledger.measure_blocked(selection, inputs)
+        if blocked.norm <= ordinary:
             ledger.inputs.append((inputs, measure))
             ledger.settle()
             return True
+        # The last layer lies above every input. If it explodes all the same, blocking other positions cannot help.
+        if blocked.layers and blocked.layers[-1] > max(ordinary, 0.99 * measure.layers[-1]):
+            return False
     return False
 
 
