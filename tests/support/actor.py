@@ -80,6 +80,19 @@ def device():
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def _all_to_all(outputs, inputs, group=None, async_op=False):
+    sent = torch.stack(inputs)
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=group)
+    for output, piece in zip(outputs, received, strict=True):
+        output.copy_(piece)
+
+
+# Ulysses uses the list form, which gloo lacks in the GPU stack's older torch.
+if torch.__version__ < "2.13" and not torch.cuda.is_available():
+    dist.all_to_all = _all_to_all
+
+
 @functools.cache
 def mesh(shape, names):
     return init_device_mesh(device().type, shape, mesh_dim_names=names)
