@@ -31,7 +31,8 @@ def rules_tokens_out(ledger: Ledger, prior: Prior) -> bool:
             return False
         scale = ledger.measure(select_tokens(each.token for each in sample)).norm / math.sqrt(energy(sample))
         # A prior that accounts for the whole remainder leaves no room for a hidden culprit, and needs no margin.
-        margin = 0.75 if scale > expected / 2 else 1.5
+        # An even one may hide uneven norms, of which a few tokens are a poor sample.
+        margin = SLACK if prior.even() else 0.75 if scale > expected / 2 else 1.5
         votes.append(scale < SLACK * expected and min(scale, expected) * rest > margin * ledger.allowed)
         if not votes[-1] and scale < expected / SLACK:
             ledger.prior_refuted = True

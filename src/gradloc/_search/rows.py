@@ -51,7 +51,7 @@ def _heaviest_row(ledger: Ledger, room: int) -> int | None:
     census, guided, prior = ledger.census, ledger.question.guided, Prior(ledger)
     suspects = prior.suspect_rows() if guided else []
     # Even beside as many more of its size as there is room for, a lighter row would not stand far out.
-    lightest = 0.9 * FAR**2 * open_part(ledger) / (len(prior.row_shares()) + (FAR**2 - 1) * room)
+    lightest = 0.7 * FAR**2 * open_part(ledger) / (len(prior.row_shares()) + (FAR**2 - 1) * room)
     floor = max(lightest, least_useful_part(ledger, open_part(ledger), room), 0)
     if suspects and part_of(ledger, census.rows[suspects[0]].span) > floor:
         return suspects[0]

@@ -5,7 +5,7 @@ import math
 from gradloc._search.bisection import descend, heaviest_micro_batch, least_useful_part, open_part, part_of
 from gradloc._search.calibration import rules_tokens_out
 from gradloc._search.ledger import BudgetSpent, Ledger
-from gradloc._search.prior import SLACK, Prior
+from gradloc._search.prior import SLACK, Prior, energy
 from gradloc._search.probe import Measure
 from gradloc._search.selection import Span, holds, select, select_tokens
 
@@ -47,6 +47,7 @@ def _follow_prior(ledger: Ledger, prior: Prior) -> bool:
     if prior.crowded():
         together = select(ledger.fresh + select_tokens(each.token for each in suspects))
         if ledger.cost(together) <= 2 and ledger.measure(together).distance > limit + ledger.error:
+            ledger.prior_refuted |= SLACK * ledger.measure(together).norm < scale * math.sqrt(energy(suspects))
             return False
 
     confirmed: dict[int, Measure] = {}
