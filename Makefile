@@ -22,7 +22,7 @@ PIP = $(@D)/bin/python -m pip install --disable-pip-version-check
 TORCH := $(shell grep '^torch==' constraints/cpu.txt)
 SCRIPTS := .ci/run $(wildcard *.sh)
 
-.PHONY: setup demo test test-hosts bench study lint
+.PHONY: setup demo test test-main test-hosts bench study lint
 
 setup: $(VENV)/.installed $(VENV)/.downloaded
 
@@ -51,9 +51,10 @@ demo: $(if $(filter trl,$(HOST)),$(HOSTS_VENV)/.installed,setup)
 	$(DEMO_VENV)/bin/python -m gradloc demo --host "$(HOST)" --output "$(OUT)" $(if $(filter-out 0,$(TINY)),--tiny)
 
 # A selection of paths or names in PYTEST_ARGS runs in the first environment alone.
-test: setup
+test: test-main $(if $(filter tests% -k%,$(PYTEST_ARGS)),,test-hosts)
+
+test-main: setup
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
-	$(if $(filter tests% -k%,$(PYTEST_ARGS)),,@$(MAKE) --no-print-directory test-hosts)
 
 test-hosts: $(HOSTS_VENV)/.installed
 	$(HOSTS_VENV)/bin/python -m pytest -o testpaths=tests/hosts $(PYTEST_ARGS)

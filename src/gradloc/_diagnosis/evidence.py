@@ -176,7 +176,8 @@ class _RowView:
             worst = row_mismatch[row_mismatch.abs().argmax()]
             facts["rollout_ratio"] = float((self._mismatch[where][0] if kind == "culprits" else worst).exp())
             facts["row_rollout_ratio"] = float(row_mismatch.mean().exp())
-            facts["old_log_probs_are_rollout"] = self._bypassed
+            if self._bypassed:
+                facts["old_log_probs_are_rollout"] = True
         values = self._factors(where) if bool(where.any()) else {}
         return Blamed(kind=kind, place=place, measure=measure, values=values, facts=facts, context=context)
 

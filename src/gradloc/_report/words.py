@@ -15,13 +15,14 @@ UNDEFINED = "–"
 
 _REASONS = {
     "not_reproducible": "The spike did not come back when the step was replayed",
+    "inconclusive": "The gradient is not finite whatever is probed",
     "budget": "The search ran out of budget before it could blame anything",
     "backed_off": "Not searched: spikes came too often, so searches backed off",
     "no_memory": "Not searched: there was no memory for it",
     "error": "The search failed with an error",
 }
 _ACTIONS = {
-    "none": "The update was applied with the spike in it.",
+    "none": "Nothing was dropped or skipped: the trainer got the spike.",
     "dropped": "What is blamed was dropped from the update.",
     "skipped": "The update was skipped.",
     "stopped": "Training was stopped.",
