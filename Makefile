@@ -43,7 +43,7 @@ $(VENV)/.installed $(HOSTS_VENV)/.installed: pyproject.toml
 	@touch $@
 
 $(VENV)/.downloaded: | $(VENV)/.installed
-	$(BIN)/python -m gradloc._demo.task
+	$(BIN)/python -m gradloc._tools.demo.task
 	@touch $@
 
 DEMO_VENV := $(if $(filter trl,$(HOST)),$(HOSTS_VENV),$(VENV))

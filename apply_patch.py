@@ -6,7 +6,7 @@ from pathlib import Path
 
 if __name__ == "__main__":
     # Loaded apart from `gradloc`, which needs a newer Python than a system may have.
-    sys.path.insert(0, str(Path(__file__).resolve().parent / "src" / "gradloc"))
-    from _patching.command import main
+    sys.path.insert(0, str(Path(__file__).resolve().parent / "src" / "gradloc" / "_tools"))
+    from patching.command import main
 
     sys.exit(main(sys.argv[1:], prog="apply_patch.py"))

@@ -4,4 +4,4 @@
 set -euo pipefail
 
 here=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
-PYTHONPATH="$here/src/gradloc" exec python3 -m _patching.regenerate "$@"
+PYTHONPATH="$here/src/gradloc/_tools" exec python3 -m patching.regenerate "$@"

@@ -14,4 +14,4 @@ if [[ -d $here/src/gradloc ]]; then
     export PYTHONPATH=$here/src${PYTHONPATH:+:$PYTHONPATH}
 fi
 
-exec "$python" -m gradloc._launch "$@"
+exec "$python" -m gradloc._tools.launch "$@"

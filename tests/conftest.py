@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from gradloc._patching import PINNED_VERSION
-from gradloc._patching.copy import installed_verl, patched_copy
+from gradloc._tools.patching import PINNED_VERSION
+from gradloc._tools.patching.copy import installed_verl, patched_copy
 
 pytest.register_assert_rewrite("support")
 

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from gradloc._patching.copy import patched_copy
+from gradloc._tools.patching.copy import patched_copy
 
 from . import plan
 

@@ -13,7 +13,7 @@ from support.trial import HEADROOM
 from transformers import AutoTokenizer
 from verl.workers.actor import dp_actor
 
-from gradloc._demo.task import MODEL
+from gradloc._tools.demo.task import MODEL
 
 from .meters import Stopwatch, Traffic
 

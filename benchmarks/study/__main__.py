@@ -16,8 +16,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from gradloc._patching.copy import patched_copy
 from gradloc._settings import Settings
+from gradloc._tools.patching.copy import patched_copy
 
 from . import figures, tables
 from .arms import PARTS, SEEDS, Arm

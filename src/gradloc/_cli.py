@@ -9,11 +9,11 @@ from gradloc._version import __version__
 
 # Each module has `main(argv) -> int`.
 _COMMANDS = {
-    "show": ("gradloc._report.show", "list a run's spikes in the terminal"),
-    "report": ("gradloc._report.page", "write a run's spikes to one HTML page"),
-    "apply": ("gradloc._patching.command", "apply the patch to verl 0.7.0"),
-    "prepare-data": ("gradloc._prepare_data", "turn questions and answers into verl's data files"),
-    "demo": ("gradloc._demo.command", "plant a fault in a real GRPO run on CPU, and find it"),
+    "show": ("gradloc._tools.report.show", "list a run's spikes in the terminal"),
+    "report": ("gradloc._tools.report.page", "write a run's spikes to one HTML page"),
+    "apply": ("gradloc._tools.patching.command", "apply the patch to verl 0.7.0"),
+    "prepare-data": ("gradloc._tools.data.command", "turn questions and answers into verl's data files"),
+    "demo": ("gradloc._tools.demo.command", "plant a fault in a real GRPO run on CPU, and find it"),
 }
 
 

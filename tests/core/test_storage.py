@@ -11,11 +11,11 @@ import pytest
 
 from gradloc import Settings
 from gradloc._cli import main
-from gradloc._demo.tiny_model import tiny_tokenizer
 from gradloc._diagnosis.decoding import Decoder
 from gradloc._log import Log
 from gradloc._memory import Memory
 from gradloc._storage import DumpFolder, read_state
+from gradloc._tools.demo.tiny_model import tiny_tokenizer
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 RECORD = {"global_step": 7, "epoch": 0, "mini_batch": 1, "reason": None, "norms": [math.nan, math.inf, -math.inf]}

@@ -5,7 +5,7 @@ import math
 import pytest
 from support.hosts.scene import GROUP, ROWS, TAU, Scene, blamed, culprits
 
-from gradloc._demo.tiny_model import tiny_tokenizer
+from gradloc._tools.demo.tiny_model import tiny_tokenizer
 
 MICRO_BATCH = 2
 ROUNDING = 1e-3  # float32, summed in another order

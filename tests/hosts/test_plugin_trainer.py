@@ -7,8 +7,8 @@ import sys
 import pyarrow
 from pyarrow import parquet
 
-from gradloc._demo import isolation
-from gradloc._demo.tiny_model import tiny_model, tiny_tokenizer
+from gradloc._tools.demo import isolation
+from gradloc._tools.demo.tiny_model import tiny_model, tiny_tokenizer
 
 ACTOR, ROLLOUT, RAY = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "ray_kwargs.ray_init"
 PROMPTS = ["a", "b", "c", "d", "e", "the longest of all prompts", "g", "h"]  # the fault is in the second batch

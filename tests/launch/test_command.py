@@ -7,7 +7,7 @@ import pytest
 from launch.launching import ACTOR, dry_run, script
 
 import gradloc
-from gradloc._launch.preflight import compose
+from gradloc._tools.launch.preflight import compose
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@
 
 import torch
 
-from gradloc._demo.cpu_attention import install_attention
-from gradloc._demo.tiny_model import tiny_model
+from gradloc._tools.demo.cpu_attention import install_attention
+from gradloc._tools.demo.tiny_model import tiny_model
 
 SEQUENCES = [torch.arange(10, 15), torch.tensor([99]), torch.arange(40, 47)]
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gradloc._demo import command, planting, verl_run
+from gradloc._tools.demo import command, planting, verl_run
 
 
 def test_only_an_unsure_live_token_with_an_advantage_is_chosen():

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gradloc._demo import isolation
+from gradloc._tools.demo import isolation
 
 needs_namespace = pytest.mark.skipif(not isolation.has_namespace(), reason="this user may not create a namespace")
 

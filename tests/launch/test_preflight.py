@@ -7,7 +7,7 @@ import pytest
 from launch.launching import ACTOR, ROLLOUT, dry_run, script
 from pyarrow import parquet
 
-from gradloc._launch.preflight import problems
+from gradloc._tools.launch.preflight import problems
 
 ROW = {
     "data_source": "math_verify",

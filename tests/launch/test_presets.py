@@ -8,8 +8,8 @@ import torch.distributed as dist
 from launch.launching import ACTOR, dry_run
 
 from gradloc import Settings
-from gradloc._demo.tiny_model import tiny_model
-from gradloc._launch.preflight import compose
+from gradloc._tools.demo.tiny_model import tiny_model
+from gradloc._tools.launch.preflight import compose
 
 PROMPT, WIDTH, MICRO = 3, 5, 2
 # Trainer probability over rollout probability. The limits are 0.5 and 5 for a token, and 0.995 and 1.005 for a row.

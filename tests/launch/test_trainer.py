@@ -13,8 +13,8 @@ import torch
 from launch.launching import ACTOR
 from pyarrow import parquet
 
-from gradloc._demo import command, isolation, verl_run
-from gradloc._demo.tiny_model import tiny_model, tiny_tokenizer
+from gradloc._tools.demo import command, isolation, verl_run
+from gradloc._tools.demo.tiny_model import tiny_model, tiny_tokenizer
 
 SECONDS = 600
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gradloc._patching import command, regenerate
+from gradloc._tools.patching import command, regenerate
 
 LINES = "".join(f"line {number}\n" for number in range(40))
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gradloc._patching import files
+from gradloc._tools.patching import files
 
 
 def test_check_apply_again_and_reverse(tree, source, patch):

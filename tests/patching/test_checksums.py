@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from gradloc._patching import PatchError, checksum, download
+from gradloc._tools.patching import PatchError, checksum, download
 
 WRONG = "0" * 64
 FORMS = {

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from gradloc._patching import PatchError, diff, shipped_patch
-from gradloc._patching.copy import installed_verl, patched_copy
-from gradloc._patching.tree import is_patched
+from gradloc._tools.patching import PatchError, diff, shipped_patch
+from gradloc._tools.patching.copy import installed_verl, patched_copy
+from gradloc._tools.patching.tree import is_patched
 
 BARE_PYTHON = [sys.executable, "-I", "-S"]
 

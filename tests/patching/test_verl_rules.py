@@ -9,8 +9,8 @@ import sys
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from gradloc._patching import diff, shipped_patch
-from gradloc._patching.copy import installed_verl
+from gradloc._tools.patching import diff, shipped_patch
+from gradloc._tools.patching.copy import installed_verl
 
 # The CPU test files in verl's wheel that need no Ray cluster.
 VERL_TESTS = [

@@ -4,7 +4,7 @@ import math
 import pytest
 from report.made_up import full, health_line, minimal, write_run
 
-from gradloc._report.load import Unreadable, load
+from gradloc._tools.report.load import Unreadable, load
 
 
 def test_spikes_come_in_training_order_whatever_their_file_names(tmp_path):

@@ -17,7 +17,7 @@ from report.made_up import (
 )
 
 from gradloc._cli import main
-from gradloc._report.page import write_page
+from gradloc._tools.report.page import write_page
 
 
 @pytest.fixture(scope="module")

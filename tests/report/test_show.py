@@ -17,7 +17,7 @@ from report.made_up import (
 )
 
 from gradloc._cli import main
-from gradloc._report.show import print_record
+from gradloc._tools.report.show import print_record
 
 
 @pytest.fixture

@@ -30,10 +30,10 @@ from verl.utils.ulysses import set_ulysses_sequence_parallel_group
 from verl.workers.actor import dp_actor
 from verl.workers.config import FSDPActorConfig, FSDPEngineConfig, PolicyLossConfig
 
-from gradloc._demo.cpu_attention import install_attention, install_padding
-from gradloc._demo.tiny_model import tiny_model, tiny_tokenizer
 from gradloc._engine.gradients import local
-from gradloc._patching.copy import installed_verl
+from gradloc._tools.demo.cpu_attention import install_attention, install_padding
+from gradloc._tools.demo.tiny_model import tiny_model, tiny_tokenizer
+from gradloc._tools.patching.copy import installed_verl
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 warnings.filterwarnings("ignore", message=".*(autocast|NO_SHARD|GradScaler).*")

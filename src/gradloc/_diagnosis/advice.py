@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from gradloc._patching import PINNED_VERSION
-from gradloc._presets import PRESETS
+from gradloc._tools.patching import PINNED_VERSION
+from gradloc.hosts._verl_presets import PRESETS
 
 _TEXTS = {
     "token_mismatch": "Truncate the token importance weights. If it recurs, check the precision of the rollout engine.",

@@ -5,7 +5,7 @@ import torch
 from verl import DataProto
 from verl.workers.actor.dp_actor import DataParallelPPOActor
 
-from gradloc._demo.tiny_model import tiny_tokenizer
+from gradloc._tools.demo.tiny_model import tiny_tokenizer
 from support.actor import Setup, actor_config, quiet_actor, shard, stock_actor_class
 from support.hosts.scene import GROUP, NO_CLIPPING, observing, own_rows
 

@@ -19,7 +19,7 @@ from verl.utils import tensordict_utils
 from verl.workers.engine_workers import ActorRolloutRefWorker
 from verl.workers.utils.padding import left_right_2_no_padding
 
-from gradloc._demo.cpu_attention import ATTENTION, install_attention
+from gradloc._tools.demo.cpu_attention import ATTENTION, install_attention
 from gradloc.hosts._verl_settings import KEYS
 from support.hosts.scene import GROUP, NO_CLIPPING, ROWS, observing, own_rows
 

@@ -14,8 +14,8 @@ from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 from transformers.utils import logging
 from trl import GRPOConfig, GRPOTrainer
 
-from gradloc._demo.cpu_trl import stand_in_for_vllm
-from gradloc._demo.tiny_model import tiny_tokenizer
+from gradloc._tools.demo.cpu_trl import stand_in_for_vllm
+from gradloc._tools.demo.tiny_model import tiny_tokenizer
 from gradloc.hosts.trl import attach
 from support.hosts.scene import GROUP, NO_CLIPPING, ROWS, observing
 

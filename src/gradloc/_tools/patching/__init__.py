@@ -19,7 +19,7 @@ class PatchError(Exception):
 
 def shipped_patch() -> Path:
     """GradLoc's own patch: inside the package in a wheel, at the top of a checkout otherwise."""
-    package = Path(__file__).resolve().parents[1]
+    package = Path(__file__).resolve().parents[2]
     home = package if (package / "patches").is_dir() else package.parent.parent
     return home / "patches" / "gradloc.patch"
 

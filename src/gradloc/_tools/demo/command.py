@@ -19,10 +19,10 @@ from typing import Any, cast
 from rich.console import Console
 from rich.table import Table
 
-from gradloc._demo import isolation, planting, task
-from gradloc._demo.host import HOSTS, DemoError, Host, Launch
-from gradloc._patching import PatchError
 from gradloc._text import printable
+from gradloc._tools.demo import isolation, planting, task
+from gradloc._tools.demo.host import HOSTS, DemoError, Host, Launch
+from gradloc._tools.patching import PatchError
 
 _TIMEOUT_SECONDS = 1800
 _MARK = ".gradloc-demo"

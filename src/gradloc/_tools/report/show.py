@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from gradloc._report import command, terminal, words
-from gradloc._report.load import Run, Spike, Unreadable, load
+from gradloc._tools.report import command, terminal, words
+from gradloc._tools.report.load import Run, Spike, Unreadable, load
 
 _NO_SUCH_STEP = 1
 

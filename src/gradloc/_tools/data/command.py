@@ -12,8 +12,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from gradloc._patching.files import write_all
 from gradloc._text import printable
+from gradloc._tools.patching.files import write_all
 
 _INSTRUCTION = "Work through the problem, then give the final answer in \\boxed{}."
 _QUESTION_COLUMNS = ("question", "problem", "prompt")

@@ -7,9 +7,9 @@ import math
 import shlex
 from typing import Any
 
-from gradloc._report.formats import Advice, Blamed, Culprit, Input, Missing, Record, Token
-from gradloc._report.load import HEALTH_LOG, RECORDS, Run
 from gradloc._text import printable
+from gradloc._tools.report.formats import Advice, Blamed, Culprit, Input, Missing, Record, Token
+from gradloc._tools.report.load import HEALTH_LOG, RECORDS, Run
 
 UNDEFINED = "–"
 

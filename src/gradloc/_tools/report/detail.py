@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gradloc._report import excerpt, timeline, words
-from gradloc._report.formats import Blamed, Record, RowText
-from gradloc._report.load import Spike, Unreadable
+from gradloc._tools.report import excerpt, timeline, words
+from gradloc._tools.report.formats import Blamed, Record, RowText
+from gradloc._tools.report.load import Spike, Unreadable
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gradloc._report.formats import FORMAT_VERSION, Alert, HealthLine, Record, RowText, Texts, Versioned
+from gradloc._tools.report.formats import FORMAT_VERSION, Alert, HealthLine, Record, RowText, Texts, Versioned
 
 HEALTH_LOG = "health.jsonl"
 RECORDS = "spike_*.json"

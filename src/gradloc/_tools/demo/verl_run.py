@@ -6,17 +6,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gradloc._demo import planting, task
-from gradloc._demo.host import DemoError, Launch
-from gradloc._launch.overrides import quoted
-from gradloc._patching.copy import installed_verl
+from gradloc._tools.demo import planting, task
+from gradloc._tools.demo.host import DemoError, Launch
+from gradloc._tools.launch.overrides import quoted
+from gradloc._tools.patching.copy import installed_verl
 
 NEEDS = ("torch", "verl", "ray", "transformers", "math_verify", "cachetools", "einops")
 EXTRA = "demo"
 DESCRIPTION = "verl's trainer (Ray, two FSDP ranks)"
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-_CHECKOUT = _PACKAGE.parents[1]
+_PACKAGE = Path(__file__).resolve().parents[2]
+_CHECKOUT = _PACKAGE.parents[2]
 _IN_WHEEL = (_PACKAGE / "run_experiment.sh").is_file()
 _ACTOR, _ROLLOUT, _RAY = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "ray_kwargs.ray_init"
 
@@ -52,7 +52,7 @@ _EXPERIMENT = (
 )
 _ENVIRONMENT = {
     "PYTHON": sys.executable,
-    "VERL_USE_EXTERNAL_MODULES": "gradloc._demo.cpu_verl,gradloc._demo.verl_planting",
+    "VERL_USE_EXTERNAL_MODULES": "gradloc._tools.demo.cpu_verl,gradloc._tools.demo.verl_planting",
     "CUDA_VISIBLE_DEVICES": "-1,-2",  # Two ids for Ray to hand out, and no device for CUDA.
     "RAY_COLOR_PREFIX": "0",
     "RAY_DEDUP_LOGS": "0",

@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-from gradloc._demo.host import Launch
+from gradloc._tools.demo.host import Launch
 
 NEEDS = ("torch", "transformers", "trl")
 EXTRA = "trl"
@@ -12,7 +12,7 @@ DESCRIPTION = "TRL's GRPOTrainer (one process)"
 
 
 def prepare(out: Path, model: Path, scratch: Path) -> Launch:
-    command = [sys.executable, "-m", "gradloc._demo.trl_train", str(model), str(out), str(scratch)]
+    command = [sys.executable, "-m", "gradloc._tools.demo.trl_train", str(model), str(out), str(scratch)]
     return Launch(command, {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_TELEMETRY": "1"})
 
 

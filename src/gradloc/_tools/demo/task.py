@@ -28,7 +28,7 @@ def pretrained_model() -> Path:
 
 def tiny_model(folder: Path) -> Path:
     """Save a tiny model that has been taught a right and a wrong answer to every problem."""
-    from gradloc._demo.tiny_model import save_taught_model
+    from gradloc._tools.demo.tiny_model import save_taught_model
 
     examples = [(question, f"It is {int(answer) - error}") for question, answer in problems() for error in (0, 1)]
     save_taught_model(folder, examples)

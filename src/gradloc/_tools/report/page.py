@@ -14,11 +14,11 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
-from gradloc._report import command, patterns, words
-from gradloc._report.detail import Allowance, detail
-from gradloc._report.load import HEALTH_LOG, RECORDS, Run, Unreadable, load
-from gradloc._report.timeline import timeline
 from gradloc._text import printable
+from gradloc._tools.report import command, patterns, words
+from gradloc._tools.report.detail import Allowance, detail
+from gradloc._tools.report.load import HEALTH_LOG, RECORDS, Run, Unreadable, load
+from gradloc._tools.report.timeline import timeline
 from gradloc._version import __version__
 
 

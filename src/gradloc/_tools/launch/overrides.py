@@ -68,7 +68,7 @@ def build(options: argparse.Namespace, presets: Sequence[str], verl: Path | None
 
     # Ray uploads these folders and puts them first on every worker's path. Other nodes get verl too, as only this
     # node's copy is known to be patched.
-    packages = [Path(__file__).resolve().parents[1]]
+    packages = [Path(__file__).resolve().parents[2]]
     if verl and value(f"{_RAY}.address").strip("'\"") not in ("", "local"):
         packages.append(verl)
     modules = [*(quoted(str(package)) for package in packages), value(_MODULES).strip("[] ")]

@@ -13,8 +13,8 @@ from torch.distributed.fsdp import _init_utils
 from verl.workers.rollout.base import _ROLLOUT_REGISTRY
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
-from gradloc._demo.cpu_attention import install_attention, install_padding
-from gradloc._demo.cpu_rollout import CpuReplica, CpuRollout
+from gradloc._tools.demo.cpu_attention import install_attention, install_padding
+from gradloc._tools.demo.cpu_rollout import CpuReplica, CpuRollout
 
 
 def _complete_cpu_module() -> None:

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from gradloc._patching import PINNED_VERSION
-from gradloc._patching.tree import is_patched
+from gradloc._tools.patching import PINNED_VERSION
+from gradloc._tools.patching.tree import is_patched
 from gradloc.hosts._verl_settings import read_settings
 
 _MAKE_DATA = "`gradloc prepare-data` makes both files from your questions and answers"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-HOSTS = {"verl": "gradloc._demo.verl_run", "trl": "gradloc._demo.trl_run"}
+HOSTS = {"verl": "gradloc._tools.demo.verl_run", "trl": "gradloc._tools.demo.trl_run"}
 
 
 class DemoError(Exception):

@@ -15,8 +15,8 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from gradloc import Settings
-from gradloc._demo import planting, task
-from gradloc._demo.cpu_trl import stand_in_for_vllm
+from gradloc._tools.demo import planting, task
+from gradloc._tools.demo.cpu_trl import stand_in_for_vllm
 from gradloc.hosts.trl import attach
 
 _THRESHOLD = 640.0  # That of run_experiment.sh.

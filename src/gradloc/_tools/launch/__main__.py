@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from gradloc._launch import overrides, preflight
-from gradloc._presets import PRESETS, overrides_for
 from gradloc._text import printable
+from gradloc._tools.launch import overrides, preflight
+from gradloc.hosts._verl_presets import PRESETS, overrides_for
 
 
 def main(argv: Sequence[str]) -> int:

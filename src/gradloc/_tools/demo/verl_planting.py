@@ -6,7 +6,7 @@ import torch
 from verl import DataProto
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 
-from gradloc._demo import planting
+from gradloc._tools.demo import planting
 
 _compute_old_log_prob = RayPPOTrainer._compute_old_log_prob
 

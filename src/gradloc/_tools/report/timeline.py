@@ -6,9 +6,9 @@ import textwrap
 from collections import Counter, defaultdict
 from typing import Any
 
-from gradloc._report import words
-from gradloc._report.formats import Record
-from gradloc._report.load import Run
+from gradloc._tools.report import words
+from gradloc._tools.report.formats import Record
+from gradloc._tools.report.load import Run
 
 _Update = tuple[int, int, int]
 

@@ -1,0 +1,1 @@
+"""The commands. Nothing that runs inside a training process imports them."""

@@ -1,0 +1,1 @@
+"""`gradloc prepare-data`: questions and answers as verl's data files."""
