@@ -38,5 +38,5 @@ def ranks():
     """`ranks(count, function, *args)` runs the function on real ranks, and returns each one's result."""
     from support.ranks import RankPool
 
-    with RankPool(preload=["support.actor"] if str(PATCHED) in sys.path else []) as pool:
+    with RankPool(preload=["support.actor"] if str(PATCHED) in sys.path else [], mix_devices=True) as pool:
         yield pool.run

@@ -28,7 +28,7 @@ if NEWER:
     def ranks():
         from support.ranks import RankPool
 
-        with RankPool(preload=["support.hosts.on_plugin", "support.hosts.on_trl"]) as pool:
+        with RankPool(preload=["support.hosts.on_plugin", "support.hosts.on_trl"], mix_devices=True) as pool:
             yield pool.run
 else:
     collect_ignore_glob = ["test_trl*.py", "test_plugin*.py"]

@@ -8,6 +8,7 @@ import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from unittest import mock
 
 import cloudpickle
 
@@ -36,11 +37,15 @@ def _serve(pipe, rank, size, store):
 
 
 class RankPool:
-    """Keeps one process group for each size, since starting costs far more than a tiny case."""
+    """Keeps one process group for each size, since starting costs far more than a tiny case.
 
-    def __init__(self, preload=()):
-        self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["torch", *preload])
+    A group with more ranks than there are GPUs runs on the CPU if `mix_devices` is set. That suits tests, but not
+    measurements, which are reported under the name of one device.
+    """
+
+    def __init__(self, preload=(), *, mix_devices=False):
+        multiprocessing.set_forkserver_preload(["torch", *preload])
+        self._mix_devices = mix_devices
         self._folder = tempfile.TemporaryDirectory()
         self._groups = {}
 
@@ -77,16 +82,20 @@ class RankPool:
     def _start(self, size):
         import torch
 
-        if 0 < torch.cuda.device_count() < size:
-            import pytest
-
-            pytest.skip(f"needs {size} GPUs, or CUDA_VISIBLE_DEVICES= to run on the CPU")
+        gpus = torch.cuda.device_count()
+        if 0 < gpus < size and not self._mix_devices:
+            raise RuntimeError(f"{size} ranks need {size} GPUs; set CUDA_VISIBLE_DEVICES= to run on the CPU")
+        # verl chooses its device when it is imported, and CUDA does not survive a fork. So the forkserver, which starts
+        # with the first CPU rank, never sees a GPU, and each GPU rank is a fresh interpreter.
+        method, environment = ("spawn", {}) if gpus >= size else ("forkserver", {"CUDA_VISIBLE_DEVICES": ""})
+        context = multiprocessing.get_context(method)
         store = os.path.join(tempfile.mkdtemp(dir=self._folder.name), "store")
         self._groups[size] = []
         for rank in range(size):
-            ours, theirs = self._context.Pipe()
-            process = self._context.Process(target=_serve, args=(theirs, rank, size, store), daemon=True)
-            process.start()
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, rank, size, store), daemon=True)
+            with mock.patch.dict(os.environ, environment):
+                process.start()
             theirs.close()
             self._groups[size].append((process, ours))
         return self._groups[size]
