@@ -20,9 +20,10 @@ PART :=
 BIN := $(VENV)/bin
 PIP = $(@D)/bin/python -m pip install --disable-pip-version-check
 TORCH := $(shell grep '^torch==' constraints/cpu.txt)
+OLDEST_TRL := $(shell sed -n 's/.*"trl>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 SCRIPTS := .ci/run $(wildcard *.sh)
 
-.PHONY: setup demo test test-main test-hosts bench study lint
+.PHONY: setup demo test test-main test-hosts test-oldest-trl bench study lint
 
 setup: $(VENV)/.installed $(VENV)/.downloaded
 
@@ -56,8 +57,17 @@ test: test-main $(if $(filter tests% -k%,$(PYTEST_ARGS)),,test-hosts)
 test-main: setup
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
-test-hosts: $(HOSTS_VENV)/.installed
+test-hosts: $(HOSTS_VENV)/.installed $(if $(filter tests% -k%,$(PYTEST_ARGS)),,test-oldest-trl)
 	$(HOSTS_VENV)/bin/python -m pytest -o testpaths=tests/hosts $(PYTEST_ARGS)
+
+# The oldest TRL that GradLoc accepts is installed alone, and goes before the environment's own on the path.
+build/trl-%/.installed: | $(HOSTS_VENV)/.installed
+	$(HOSTS_VENV)/bin/python -m pip install --disable-pip-version-check --quiet --no-deps --upgrade --target $(@D) trl==$*
+	@touch $@
+
+test-oldest-trl: build/trl-$(OLDEST_TRL)/.installed $(HOSTS_VENV)/.installed
+	PYTHONPATH="$(abspath $(<D))$${PYTHONPATH:+:$$PYTHONPATH}" EXPECTED_TRL=$(OLDEST_TRL) \
+		$(HOSTS_VENV)/bin/python -m pytest tests/hosts/test_trl_range.py $(PYTEST_ARGS)
 
 bench: setup
 	$(BIN)/python -m benchmarks.bench $(PART)

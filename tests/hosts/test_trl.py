@@ -16,25 +16,12 @@ def faulty():
     return Scene().plant_mismatch(11, 4)
 
 
-@pytest.mark.parametrize(
-    ("host", "loss"), [(ONE, "bnpo"), (ONE, "dr_grpo"), (ONE, "luspo"), (ONE, "sapo"), (ONE, "cispo"), (TWO, "dapo")]
-)
-def test_each_loss_has_its_weights(train, host, loss):
-    scene = faulty()
-    assert_weighed_right(scene, train(host, scene, loss_type=loss))
-
-
-@pytest.mark.parametrize("loss", ["dapo", "vespo"])
-def test_weights_hold_when_a_generation_feeds_several_steps(train, loss):
+def test_weights_hold_when_a_generation_feeds_several_steps(train):
     scene = Scene()
-    scene.rollout_log_probs = scene.old_log_probs  # vespo's own factor is then 1
     scene.advantages[3] *= 300
-    scene.responses[3], scene.old_log_probs[3], scene.tokens = (
-        scene.responses[3][:1],
-        scene.old_log_probs[3][:1],
-        {(3, 0)},
-    )
-    results = train(ONE, scene, steps=2, loss_type=loss, gradient_accumulation_steps=4, steps_per_generation=8)
+    scene.responses[3], scene.old_log_probs[3] = scene.responses[3][:1], scene.old_log_probs[3][:1]
+    scene.rollout_log_probs, scene.tokens = scene.old_log_probs, {(3, 0)}
+    results = train(ONE, scene, steps=2, loss_type="dapo", gradient_accumulation_steps=4, steps_per_generation=8)
     assert_weighed_right(scene, results)
 
 
@@ -217,16 +204,42 @@ def test_switched_off_it_does_nothing(ranks, tmp_path):
     assert not (tmp_path / "bisect_dump").exists()
 
 
-def test_an_untested_version_gets_a_warning(ranks, tmp_path):
+@pytest.mark.parametrize(
+    ("version", "words", "steps"),
+    [
+        ("1.9.2", "TRL 1.9.2 is too old, and its losses weigh tokens in another way: run `pip install 'trl>=1.10", 0),
+        ("1.14.2", "GradLoc: attached to trl 1.14.2", 1),
+        ("1.100.0.dev0", "is untested, and its hooks may have moved. Tested: trl 1.10.0 to 1.20.0", 1),
+    ],
+)
+def test_an_older_version_is_refused_and_a_newer_one_gets_a_warning(ranks, tmp_path, version, words, steps):
     def on_another_version():
         import trl
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(trl, "__version__", "9.0.0")
+            patch.setattr(trl, "__version__", version)
             return attaching(tmp_path)
 
-    ((text, steps),) = ranks(1, on_another_version)
-    assert "trl 9.0.0 is untested" in text and "Tested: trl 1.20.0" in text and steps == 1
+    ((text, taken),) = ranks(1, on_another_version)
+    assert words in text and taken == steps
+    assert ("untested" in text) == ("untested" in words)
+
+
+def test_a_model_on_several_devices_is_refused(ranks, tmp_path):
+    """Without GPUs, the disk and the meta device are the second device."""
+
+    def with_a_device_map(trainer):
+        places = {"model": "cpu", "lm_head": "disk"}
+        saved = Scene().save(tmp_path / "model")
+        trainer.model = type(trainer.model).from_pretrained(saved, device_map=places, offload_folder=tmp_path / "disk")
+
+    def by_hand(trainer):
+        trainer.model.model.layers[-1].to("meta")
+
+    for change, devices in ((with_a_device_map, "cpu, disk"), (by_hand, "cpu, meta")):
+        ((text, steps),) = ranks(1, attaching, tmp_path, change)
+        assert f"spread over several devices ({devices})" in text and "CUDA_VISIBLE_DEVICES=0" in text
+        assert "attach returned" not in text and steps == 0
 
 
 @pytest.mark.parametrize("options", [{"remove_unused_columns": True}, {"streamed": True}], ids=["columns", "stream"])

@@ -4,13 +4,22 @@ import inspect
 from typing import Any
 
 import trl
+from packaging.version import Version
 
 from gradloc.hosts._trl_batch import LOSS_TYPES
 
 TAP = "_get_per_token_logps_and_entropies"
+# The tests run on both. Older versions weigh tokens in another way: luspo before 1.10.0, and dapo, cispo and vespo
+# before 1.9.1.
+OLDEST, NEWEST = "1.10.0", "1.20.0"
 
 
 def problems_with(trainer: Any) -> list[str]:
+    if Version(trl.__version__) < Version(OLDEST):  # Such a trainer may lack the attributes that are read below.
+        return [
+            f"TRL {trl.__version__} is too old, and its losses weigh tokens in another way: "
+            f"run `pip install 'trl>={OLDEST}'`"
+        ]
     args, accelerator, problems = trainer.args, trainer.accelerator, []
     backend = accelerator.distributed_type.value
     if trainer.is_deepspeed_enabled or args.deepspeed or backend == "DEEPSPEED":
@@ -19,6 +28,12 @@ def problems_with(trainer: Any) -> list[str]:
         problems.append(f"under {backend} a micro-batch cannot be run again: use DDP or FSDP")
     if args.n_gpu > 1:
         problems.append("DataParallel runs copies of the model that GradLoc cannot see: use `accelerate launch`")
+    if len(devices := _devices_of(trainer)) > 1:
+        problems.append(
+            f"the model is spread over several devices ({', '.join(devices)}), and GradLoc needs one for each process: "
+            "start the script with `accelerate launch` or `torchrun`, or show it one GPU with CUDA_VISIBLE_DEVICES=0, "
+            "and give no device_map. FSDP fits a model that is too large for one GPU"
+        )
     parallel = accelerator.parallelism_config
     for kind, size in {"tensor": "tp_size", "context": "cp_size", "sequence": "sp_size"}.items():
         if getattr(parallel, size, 1) > 1:
@@ -28,7 +43,7 @@ def problems_with(trainer: Any) -> list[str]:
         problems.append(
             f"optim={optimizer} updates the weights during backward, so a probe would train: choose another"
         )
-    # From TRL 1.20 on, Liger supplies only the layers' kernels, and the loss can be tapped.
+    # In newer versions of TRL, Liger supplies only the layers' kernels, and the loss can be tapped.
     if args.use_liger_kernel and hasattr(trainer, "compute_liger_loss"):
         problems.append("Liger's fused loss has no per-token log-probs to tap: set use_liger_kernel=False")
     if trainer.loss_type not in LOSS_TYPES:
@@ -43,6 +58,15 @@ def untapped(trainer_class: type, calls: int) -> str:
         f"the loss of {trainer_class.__name__} calls {TAP} {calls} times, so it cannot be tapped: "
         "take its log-probs from exactly one such call"
     )
+
+
+def _devices_of(trainer: Any) -> list[str]:
+    """Where this process keeps the model. Without a launcher, TRL loads it with `device_map="auto"`."""
+    places = set((getattr(trainer.model, "hf_device_map", None) or {}).values())
+    # FSDP may leave weights on the CPU or on no device until it shards them.
+    if len(places) < 2 and not trainer.is_fsdp_enabled:
+        places = {parameter.device for parameter in trainer.model.parameters()}
+    return sorted(map(str, places))
 
 
 def _class_with_own_forward(trainer_class: type) -> type | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import trl
+from packaging.version import Version
 from torch import Tensor
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
@@ -15,12 +16,10 @@ from gradloc._log import Log
 from gradloc._settings import Settings, settings_from
 from gradloc._watcher import Outcome, Watcher
 from gradloc.hosts import _startup, _trl_batch
-from gradloc.hosts._trl_refusals import TAP, problems_with, untapped
+from gradloc.hosts._trl_refusals import NEWEST, OLDEST, TAP, problems_with, untapped
 from gradloc.hosts._wrapping import wrap
 
 __all__ = ["attach"]
-
-_TESTED = ("1.20.0",)
 
 
 def attach(trainer: Any, **settings: Any) -> None:
@@ -48,8 +47,9 @@ def attach(trainer: Any, **settings: Any) -> None:
     if _startup.is_active(chosen):
         _startup.refuse(problems_with(trainer))
         trainer.add_callback(_Hooks(trainer, chosen))
-        rank = trainer.accelerator.process_index
-        _startup.announce(rank, chosen, name="trl", version=trl.__version__, tested=_TESTED)
+        rank, version = trainer.accelerator.process_index, trl.__version__
+        tested = version if Version(version) <= Version(NEWEST) else f"{OLDEST} to {NEWEST}"
+        _startup.announce(rank, chosen, name="trl", version=version, tested=[tested])
 
 
 class _Hooks(TrainerCallback):
