@@ -70,6 +70,15 @@ def test_a_conflict_in_the_last_file_changes_nothing(tree, patch, flags):
     assert "verl/sub/c.py" in tree.refuses("--patch-file", patch, *flags)
 
 
+@pytest.mark.parametrize("spoil", [lambda path: path.write_text("mine\n"), os.remove])
+def test_force_is_not_advised_where_a_later_file_would_refuse_it(tree, patch, spoil):
+    tree.edit("verl/a.py", 35, "mine")
+    assert "--force" in tree.refuses("--patch-file", patch)
+    spoil(tree.root / "verl/sub/c.py")
+    message = tree.refuses("--patch-file", patch)
+    assert "verl/sub/c.py" in message and "--force" not in message and "--discard" not in message
+
+
 def test_a_file_in_the_way_is_not_overwritten(tree, patch):
     tree.write("verl/new/modulé 1.py", "mine\n")
     assert "modulé 1.py" in tree.refuses("--patch-file", patch, "--force")
@@ -86,42 +95,6 @@ def test_a_failed_write_is_rolled_back(tree, patch, monkeypatch, failing):
 
     monkeypatch.setattr(files.os, "replace", flaky)
     assert "the disk is full" in tree.refuses("--patch-file", patch)
-
-
-@pytest.mark.parametrize(
-    "revise",
-    [
-        lambda source: source.write("verl/a.py", (source.root / "verl/a.py").read_text().replace("two", "2")),
-        lambda source: source.write(
-            "verl/a.py", (source.root / "verl/a.py").read_text().replace("hook two", "line 20")
-        ),
-        lambda source: source.git("checkout", "verl/sub/c.py"),
-        lambda source: source.git("clean", "-fdq"),
-        lambda source: source.git("rm", "-q", "verl/b.py"),
-    ],
-    ids=["hunk changed", "hunk dropped", "file dropped", "new file dropped", "file deleted"],
-)
-def test_upgrade(tree, source, patch, tmp_path, revise):
-    stock = tree.snapshot()
-    revise(source)
-    assert source.make(tmp_path / "two.patch")[0] == 0
-    tree.apply("--patch-file", patch)
-    assert tree.apply("--patch-file", tmp_path / "two.patch")[0] == 0
-    assert tree.snapshot(".gradloc") == source.snapshot()
-    assert tree.apply("--patch-file", patch)[1].startswith("upgraded")
-    assert tree.apply("--patch-file", tmp_path / "two.patch", "--reverse")[0] == 0
-    assert tree.snapshot() == stock
-
-
-def test_upgrade_of_an_edited_tree_needs_force(tree, source, patch, tmp_path):
-    tree.apply("--patch-file", patch)
-    tree.edit("verl/a.py", 35, "mine")
-    source.edit("verl/a.py", 6, "more")
-    source.make(tmp_path / "two.patch")
-    assert "--force" in tree.refuses("--patch-file", tmp_path / "two.patch")
-    assert tree.apply("--patch-file", tmp_path / "two.patch", "--force")[0] == 0
-    source.edit("verl/a.py", 35, "mine")
-    assert tree.snapshot(".gradloc") == source.snapshot()
 
 
 def test_the_tree_that_a_new_version_was_made_from_already_holds_it(source, patch, tmp_path):
@@ -154,6 +127,12 @@ def test_newer_verl_is_sent_to_the_plugin(tree):
         (lambda text: b"<html>Sign in</html>", "not a git diff"),
         (lambda text: text[:-20], "damaged"),
         (lambda text: text.replace(b"hook two", b"other"), "promises"),
+        (lambda text: text.decode().encode("utf-16"), "not a git diff in UTF-8"),
+        (lambda text: text.replace(b"\n", b" \n"), "spaces or line ends were changed"),
+        (lambda text: b" " + text, "only 2 of its 3 files"),
+        (lambda text: text.replace(b"diff --git a/verl/new", b"\xef\xbb\xbfdiff --git a/verl/new"), "2 of its 3"),
+        (lambda text: text + b"--- /dev/null\n+++ b/verl/d.py\n@@ -0,0 +1 @@\n+d\n", "only 3 of its 4 files"),
+        (lambda text: b" diff --git a/verl/e b/verl/e\nindex 0000000..e69de29\n" + text, "only 3 of its 4 files"),
         (lambda text: text + text, "twice"),
         (lambda text: text.replace(b"verl/new", b"../new"), "not a file of the verl tree"),
         (lambda text: text.replace(b"new file mode 100644", b"new file mode 120000"), "plain files"),

@@ -1,3 +1,4 @@
+import codecs
 import hashlib
 import sys
 import threading
@@ -35,11 +36,12 @@ def test_forms(form):
     text = FORMS[form].format(
         lower=digest.hexdigest(), upper=digest.hexdigest().upper(), spaced=digest.digest().hex(" ")
     )
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"):
-        listing = checksum.decode(text.encode(encoding))
-        checksum.verify(b"patch", "one.patch", listing, "sums")
+    for encoding in ("utf-8", "utf-8-sig"):
+        checksum.verify(b"patch", "one.patch", text.encode(encoding), "sums")
         with pytest.raises(PatchError, match="mismatch"):
-            checksum.verify(b"other", "one.patch", listing, "sums")
+            checksum.verify(b"other", "one.patch", text.encode(encoding), "sums")
+    with pytest.raises(PatchError, match="save a file as UTF-8, not UTF-16"):
+        checksum.verify(b"patch", "one.patch", text.encode("utf-16"), "sums")
 
 
 def test_every_checksum_given_must_match(tree, patch):
@@ -58,9 +60,20 @@ def test_a_patch_without_a_checksum_needs_no_verify(tree, patch):
     assert tree.apply("--patch-file", bare, "--no-verify")[0] == 0
 
 
-def test_converted_line_ends_are_named(tree, patch):
-    patch.write_bytes(patch.read_bytes().replace(b"\n", b"\r\n"))
-    assert "CRLF" in tree.refuses("--patch-file", patch)
+SAVED = {
+    "CRLF": lambda text: text.replace(b"\n", b"\r\n"),
+    "BOM": lambda text: codecs.BOM_UTF8 + text,
+    "BOM and some CRLF": lambda text: codecs.BOM_UTF8 + text.replace(b"\n", b"\r\n", 9),
+    "no final newline": lambda text: text[:-1],
+}
+
+
+@pytest.mark.parametrize("saved", SAVED)
+def test_a_patch_that_an_editor_saved_fails_its_checksum_and_else_applies_whole(tree, source, patch, saved):
+    patch.write_bytes(SAVED[saved](patch.read_bytes()))
+    assert "line ends (CRLF) or added a BOM" in tree.refuses("--patch-file", patch)
+    assert tree.apply("--patch-file", patch, "--patch-sha256", sha256(patch))[1].startswith("applied: 3 files")
+    assert tree.snapshot(".gradloc") == source.snapshot()
 
 
 @pytest.fixture

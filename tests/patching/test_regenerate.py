@@ -58,6 +58,29 @@ def test_unusual_files_survive(tree, source, patch):
     assert tree.snapshot(".gradloc") == source.snapshot()
 
 
+@pytest.mark.parametrize("committed", [False, True])
+def test_new_files_come_only_from_verl_and_the_rest_are_named(source, patch, committed):
+    expected = patch.read_bytes()
+    strays = ["data/train.jsonl", "run.sh", "verl_notes.txt", "verl/.env", "verl/a.py.orig"]
+    for name in [*strays, "esc\x1b[2J", *(f"checkpoints/{step}/model.pt" for step in range(9))]:
+        source.write(name, "KEY=made-up\n")
+    (source.root / "latest").symlink_to("checkpoints")
+    if committed:
+        source.commit()
+    status, text = source.make(patch, *(["--head", "HEAD"] if committed else []))
+    assert status == 0 and patch.read_bytes() == expected
+    taken, left_out = text.split("Left out")
+    assert "verl/new/modulé 1.py (new)" in taken
+    named = {line.strip() for line in left_out.splitlines()[1:]}
+    assert named == {*strays, "esc [2J", "latest", "checkpoints/ (9 files)"}
+
+
+def test_a_module_that_git_ignores_is_named(source, patch):
+    source.write(".gitignore", "lib/\n")
+    source.write("verl/lib/mine.py", "mine\n")
+    assert "verl/lib/mine.py" in source.make(patch)[1].split("Left out")[1]
+
+
 def on_another_base(source):
     source.commit()
     source.edit("verl/a.py", 30, "more")

@@ -1,5 +1,6 @@
 """The real patch, through the real scripts, on the real verl."""
 
+import hashlib
 import os
 import shutil
 import subprocess
@@ -7,7 +8,7 @@ import sys
 
 import pytest
 
-from gradloc._tools.patching import PatchError, diff, shipped_patch
+from gradloc._tools.patching import PatchError, diff, released_patches, shipped_patch
 from gradloc._tools.patching.copy import installed_verl, patched_copy
 from gradloc._tools.patching.tree import is_patched
 
@@ -40,6 +41,32 @@ def test_apply_then_regenerate_gives_the_shipped_bytes(stock, checkout, tmp_path
     assert stock.git("status", "--porcelain", "--ignored") == b""
 
 
+def test_the_released_patches_are_never_rewritten():
+    digests = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in released_patches()}
+    assert digests["0.1.0.patch"] == "766653211606657f75dc271f06030d00262e0f3b519e77b3395989ff706be5ac"
+
+
+@pytest.mark.parametrize("release", released_patches(), ids=lambda path: path.stem)
+def test_a_tree_that_a_release_patched_is_upgraded_without_a_flag(stock, release, tmp_path):
+    stock.commit()
+    stock.git("apply", shipped_patch())
+    shipped = stock.snapshot()
+    # A next version that differs in every file, so that there is an upgrade even while the release is the shipped one.
+    for name in diff.parse(shipped_patch().read_bytes()):
+        stock.write(name, shipped[name] + b"# The next version.\n")
+    following = stock.snapshot()
+    assert stock.make(tmp_path / "next.patch")[0] == 0
+
+    for arguments, expected in (([], shipped), (["--patch-file", tmp_path / "next.patch"], following)):
+        stock.git("reset", "-q", "--hard")
+        stock.git("clean", "-fdxq")
+        stock.git("apply", release)
+        stock.write("verl/.gradloc/applied.patch", release.read_bytes())  # as that release's apply_patch.py left it
+        status, text = stock.apply(*arguments)
+        assert status == 0 and "kept" not in text, text
+        assert stock.snapshot(".gradloc") == expected
+
+
 def test_the_patch_touches_only_what_wheel_and_checkout_share():
     assert all(name.startswith("verl/") for name in diff.parse(shipped_patch().read_bytes()))
 
@@ -52,6 +79,7 @@ def test_a_wheel_applies_the_patch_outside_the_checkout(stock, checkout, tmp_pat
     # -S hides the environment, and with it the editable checkout.
     command = [sys.executable, "-S", site / "bin/gradloc", "apply", "--repo", stock.root]
     assert run(*command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)}).startswith("applied")
+    assert {path.name for path in site.glob("gradloc/patches/released/*")} == {path.name for path in released_patches()}
     assert is_patched(stock.root)
 
 

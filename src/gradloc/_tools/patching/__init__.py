@@ -24,11 +24,20 @@ def shipped_patch() -> Path:
     return home / "patches" / "gradloc.patch"
 
 
+def released_patches() -> list[Path]:
+    """The patch of each release. The shipped one does not count: `make_patch.sh` writes a user's edits into it."""
+    return sorted(shipped_patch().with_name("released").glob("*.patch"))
+
+
 def checksum_beside(patch: Path) -> Path:
     return patch.with_name(patch.name + ".sha256")
 
 
 def fail(error: object) -> int:
     """Print an error as one line that cannot act on the terminal, and return the exit status."""
-    print("error:", "".join(c if c.isprintable() else " " for c in str(error)), file=sys.stderr)
+    print("error:", one_line(error), file=sys.stderr)
     return 1
+
+
+def one_line(text: object) -> str:
+    return "".join(c if c.isprintable() else " " for c in str(text))

@@ -2,36 +2,26 @@
 
 from __future__ import annotations
 
-import codecs
 import hashlib
 import re
 
-from . import PatchError
+from . import PatchError, diff
 
 # Older versions of certutil put a space between the bytes.
 _DIGEST = re.compile(r"(?<![0-9a-z])(?:[0-9a-f]{64}|(?:[0-9a-f]{2} ){31}[0-9a-f]{2})(?![0-9a-z])", re.IGNORECASE)
 
 
-def decode(content: bytes) -> str:
-    """Windows PowerShell redirects output as UTF-16."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    if b"\0" in content[:2]:
-        return content.decode("utf-16-le" if content[0] else "utf-16-be", errors="replace")
-    return content.decode("utf-8-sig", errors="replace")
-
-
-def verify(patch: bytes, name: str, listing: str, source: str) -> None:
+def verify(patch: bytes, name: str, listing: bytes, source: str) -> None:
     """Check the patch called `name` against `listing`, which may give the checksums of other files too."""
     entries = [
         (found[0].replace(" ", "").lower(), line)
-        for line in listing.splitlines()
+        for line in listing.decode("utf-8-sig", errors="replace").splitlines()
         if not line.lstrip().startswith("#")
         for found in [_DIGEST.search(line)]
         if found
     ]
     if not entries:
-        raise PatchError(f"{source} holds no sha256; expected 64 hexadecimal digits")
+        raise PatchError(f"{source} holds no sha256; give 64 hexadecimal digits, and save a file as UTF-8, not UTF-16")
     mention = re.compile(rf"""(?:^|[\s*/\\("']){re.escape(name)}(?:$|[\s)"'])""")
     expected = {digest for digest, line in entries if mention.search(line)}
     if not expected:
@@ -40,8 +30,12 @@ def verify(patch: bytes, name: str, listing: str, source: str) -> None:
             raise PatchError(f"{source} lists several checksums, none for {name}; pass its own with --patch-sha256")
     actual = digest_of(patch)
     for digest in sorted(expected - {actual}):
-        converted = digest == digest_of(patch.replace(b"\r\n", b"\n"))
-        cure = "its line ends were converted to CRLF, so get it again unchanged" if converted else "get both again"
+        converted = digest == digest_of(diff.as_git_wrote_it(patch))
+        cure = (
+            "an editor changed its line ends (CRLF) or added a BOM, so get it again unchanged"
+            if converted
+            else "get both again"
+        )
         raise PatchError(f"sha256 mismatch: {name} has {actual}, but {source} says {digest}; {cure}")
 
 

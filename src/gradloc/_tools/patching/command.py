@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from . import PINNED_VERSION, PatchError, checksum, checksum_beside, download, fail, shipped_patch, tree
+from . import PINNED_VERSION, PatchError, checksum, checksum_beside, download, fail, one_line, shipped_patch, tree
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,6 +28,7 @@ def main(argv: Sequence[str], prog: str = "gradloc apply") -> int:
     add("--patch-sha256", action="append", default=[], metavar="HEX", help="the patch's checksum")
     add("--sha256-file", action="append", default=[], metavar="PATH_OR_URL", help="a file that gives the checksum")
     add("--force", action="store_true", help="skip the check that the files are those of the base")
+    add("--discard-previous", action="store_true", help="take out the last patch applied, even if it was your own")
     add("--no-verify", action="store_true", help="accept a patch with no checksum; any that you give must still match")
     add("--check", action="store_true", help="say what would happen, and change nothing")
     add("--reverse", action="store_true", help="take the patch out")
@@ -35,7 +37,8 @@ def main(argv: Sequence[str], prog: str = "gradloc apply") -> int:
         parser.error("a path or URL is empty")
     try:
         patch = _verified_patch(options)
-        print(tree.update(Path(options.repo), patch, reverse=options.reverse, force=options.force, check=options.check))
+        flags = tree.Flags(options.reverse, options.force, options.discard_previous)
+        print(one_line(tree.update(Path(options.repo), patch, flags, check=options.check)))
     except PatchError as error:
         return fail(error)
     except OSError as error:
@@ -52,10 +55,10 @@ def _verified_patch(options: argparse.Namespace) -> bytes:
         patch, name = file.read_bytes(), file.name
 
     for digest in options.patch_sha256:
-        checksum.verify(patch, name, digest, "--patch-sha256")
+        checksum.verify(patch, name, os.fsencode(digest), "--patch-sha256")
     for place in options.sha256_file:
         if download.is_url(place):
-            checksum.verify(patch, name, checksum.decode(download.fetch(place)), download.redacted(place))
+            checksum.verify(patch, name, download.fetch(place), download.redacted(place))
         else:
             verify_with_file(patch, name, Path(place).expanduser())
     if options.patch_sha256 or options.sha256_file or options.no_verify:
@@ -75,4 +78,4 @@ def _verified_patch(options: argparse.Namespace) -> bytes:
 
 
 def verify_with_file(patch: bytes, name: str, listing: Path) -> None:
-    checksum.verify(patch, name, checksum.decode(listing.read_bytes()), str(listing))
+    checksum.verify(patch, name, listing.read_bytes(), str(listing))

@@ -40,7 +40,7 @@ def patched_copy(destination: Path) -> Path:
     destination.mkdir(parents=True, exist_ok=True)
     patch = shipped_patch().read_bytes()
     verify_with_file(patch, shipped_patch().name, checksum_beside(shipped_patch()))
-    stamp = _fingerprint(source)
+    stamp = _fingerprint(source) + checksum.digest_of(patch).encode()
     with open(destination / f"{_STAMP}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         found = files.read(target / _STAMP)

@@ -12,6 +12,10 @@ from . import PatchError
 class GitError(PatchError):
     """git ran and refused."""
 
+    def __init__(self, folder: Path, reason: str) -> None:
+        super().__init__(f"git failed in {folder}: {reason}")
+        self.reason = reason
+
 
 def run(folder: Path, *arguments: str, stdin: bytes = b"", scratch: bool = False) -> bytes:
     """Return git's output. A `scratch` folder is ours: git sees no settings there and nothing above it."""
@@ -27,7 +31,7 @@ def run(folder: Path, *arguments: str, stdin: bytes = b"", scratch: bool = False
         raise PatchError("git is not on PATH; install it") from None
     if done.returncode:
         reason = done.stderr.decode(errors="replace").strip().partition("\n")[0]
-        raise GitError(f"git failed in {folder}: {reason}")
+        raise GitError(folder, reason)
     return done.stdout
 
 

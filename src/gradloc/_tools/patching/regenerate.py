@@ -11,15 +11,30 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from . import PINNED_COMMIT, PatchError, checksum, checksum_beside, diff, fail, files, git, shipped_patch, tree
+from . import (
+    PINNED_COMMIT,
+    PatchError,
+    checksum,
+    checksum_beside,
+    diff,
+    fail,
+    files,
+    git,
+    one_line,
+    shipped_patch,
+    tree,
+)
 
 # verl's wheel and its checkout disagree on this file, so a change to it could apply to only one of them.
 _VERSION_FILE = "verl/version/version"
 # A repository made from the wheel has no .gitignore to keep these out.
 _LITTER = re.compile(r"(^|/)(__pycache__|\.\w+_cache|[^/]+\.egg-info|\.gradloc)/|\.pyc$|(^|/)\.DS_Store$")
+# New files come only from verl/. Elsewhere lie a user's data and scripts, and hidden files such as .env may hold keys.
+_NOT_SOURCE = re.compile(r"^(?!verl/)|/\.|(~|\.orig|\.rej|\.bak)$")
 
 
 def main(argv: Sequence[str]) -> int:
@@ -27,7 +42,7 @@ def main(argv: Sequence[str]) -> int:
     add = parser.add_argument
     add("--repo", required=True, type=Path, metavar="DIR", help="a git repository of verl")
     add("--base", metavar="REF", help=f"default: {PINNED_COMMIT[:7]}, or the first commit where that is absent")
-    add("--head", metavar="REF", help="default: the working tree, new files included")
+    add("--head", metavar="REF", help="default: the working tree, with its new files under verl/")
     add("--output", type=Path, default=shipped_patch(), metavar="F", help="default: patches/gradloc.patch")
     options = parser.parse_args(argv)
     try:
@@ -45,15 +60,21 @@ def regenerate(repo: Path, base: str | None, head: str | None, output: Path) -> 
     _require_same_base(output, base, base_ids)
 
     if head is None:
-        candidates = _working_tree(repo, base_ids)
+        candidates, left_out = _working_tree(repo, base_ids)
     else:
         head_ids = _blob_ids(repo, head)
-        differing = [name for name in {*base_ids, *head_ids} if base_ids.get(name) != head_ids.get(name)]
+        left_out = _not_source(head_ids, base_ids)
+        differing = [name for name in {*base_ids, *head_ids} - left_out if base_ids.get(name) != head_ids.get(name)]
         candidates = {name: _blob(repo, head_ids.get(name)) for name in differing}
+
+    def is_litter(name: str) -> bool:
+        return bool(_LITTER.search(name)) or repo / name in (output, checksum_beside(output))
+
+    omissions = _omissions([name for name in left_out if not is_litter(name)])
     old: dict[str, bytes | None] = {}
     new: dict[str, bytes | None] = {}
     for name, content in candidates.items():
-        if _LITTER.search(name) or repo / name in (output, checksum_beside(output)):
+        if is_litter(name):
             continue
         before = _blob(repo, base_ids.get(name))
         if content and diff.has_crlf(content) and not diff.has_crlf(before):
@@ -63,7 +84,8 @@ def regenerate(repo: Path, base: str | None, head: str | None, output: Path) -> 
     if _VERSION_FILE in new:
         raise PatchError(f"{_VERSION_FILE} differs between verl's wheel and checkout and cannot be patched; restore it")
     if not new:
-        raise PatchError(f"{head or 'the working tree'} does not differ from {base}; {output} is left as it was")
+        reason = f"{head or 'the working tree'} does not differ from {base}; {output} is left as it was"
+        raise PatchError(" ".join([f"{reason}.", *omissions]))
 
     patch = _diff(old, new)
     changes = diff.parse(patch)
@@ -71,8 +93,27 @@ def regenerate(repo: Path, base: str | None, head: str | None, output: Path) -> 
         raise PatchError(f"the new patch does not reproduce the changes; {output} is left as it was")
     listing = f"{checksum.digest_of(patch)}  {output.name}\n"
     files.write_all({output: patch, checksum_beside(output): os.fsencode(listing)})
-    lines = [f"  {name}{'' if name.startswith('verl/') else ' (an installed verl may lack it)'}" for name in changes]
-    return "\n".join([f"wrote {output} and its checksum, against {base}:", *lines])
+    lines = [f"wrote {output} and its checksum, against {base}:"]
+    for name in changes:
+        note = " (new)" if old[name] is None else "" if name.startswith("verl/") else " (an installed verl may lack it)"
+        lines.append(f"  {name}{note}")
+    return "\n".join(map(one_line, lines + omissions))
+
+
+def _not_source(names: Collection[str], base_ids: Mapping[str, str]) -> set[str]:
+    return {name for name in names if name not in base_ids and _NOT_SOURCE.search(name)}
+
+
+def _omissions(names: Sequence[str]) -> list[str]:
+    """The lines that name the new files that are left out. A crowded folder, such as one of checkpoints, takes one."""
+    if not names:
+        return []
+    folders = Counter(name.partition("/")[0] for name in names)
+    crowded = {folder for folder, count in folders.items() if count > 5 and folder != "verl"}
+    entries = [name for name in names if name.partition("/")[0] not in crowded]
+    entries += [f"{folder}/ ({folders[folder]} files)" for folder in crowded]
+    heading = "Left out, as new files that are outside verl/, hidden, backups or ignored by git:"
+    return [heading, *(f"  {entry}" for entry in sorted(entries))]
 
 
 def _default_base(repo: Path) -> str:
@@ -114,12 +155,14 @@ def _entries(output: bytes) -> list[str]:
     return os.fsdecode(output).split("\0")[:-1]
 
 
-def _working_tree(repo: Path, base_ids: Mapping[str, str]) -> dict[str, bytes | None]:
-    """The files whose bytes are not those of the base."""
+def _working_tree(repo: Path, base_ids: Mapping[str, str]) -> tuple[dict[str, bytes | None], set[str]]:
+    """The files whose bytes are not those of the base, and the names of the new files that are left out unread."""
     listing = git.run(repo, "ls-files", "-z", "-t", "--cached", "--others", "--exclude-per-directory=.gitignore")
     tags = {entry[2:]: entry[0] for entry in _entries(listing)}
+    ignored = git.run(repo, "ls-files", "-z", "--others", "--ignored", "--exclude-per-directory=.gitignore", "verl")
+    left_out = _not_source(tags, base_ids) | (set(_entries(ignored)) - set(base_ids))
     contents = {}
-    for name in {*tags, *base_ids}:
+    for name in {*tags, *base_ids} - left_out:
         path = repo / name
         if tags.get(name) == "M":
             raise PatchError(f"{name} has an unresolved merge conflict; resolve it first")
@@ -131,7 +174,7 @@ def _working_tree(repo: Path, base_ids: Mapping[str, str]) -> dict[str, bytes | 
             continue  # A sparse checkout left it out.
         elif diff.blob_id(content) != base_ids.get(name):
             contents[name] = content
-    return contents
+    return contents, left_out
 
 
 def _diff(old: Mapping[str, bytes | None], new: Mapping[str, bytes | None]) -> bytes:
