@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Launch GRPO on patched verl, with GradLoc on. `--help` lists the options; docs/launch.md has the rest.
+# The same as `gradloc launch`: GRPO on patched verl, with GradLoc on. `--help` lists the options.
 set -euo pipefail
 
 python=${PYTHON:-python3}

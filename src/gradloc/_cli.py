@@ -13,6 +13,7 @@ _COMMANDS = {
     "report": ("gradloc._tools.report.page", "write a run's spikes to one HTML page"),
     "apply": ("gradloc._tools.patching.command", "apply the patch to verl 0.7.0"),
     "prepare-data": ("gradloc._tools.data.command", "turn questions and answers into verl's data files"),
+    "launch": ("gradloc._tools.launch.command", "check a GRPO run on patched verl, and start it"),
     "demo": ("gradloc._tools.demo.command", "plant a fault in a real GRPO run on CPU, and find it"),
 }
 

@@ -1,18 +1,15 @@
-"""The command that run_experiment.sh prints, composed against patched verl's config."""
+"""The command that the launcher prints, composed against patched verl's config."""
 
 import sys
 from pathlib import Path
 
+import proclimits
 import pytest
-from launch.launching import ACTOR, dry_run, script
+from launch.launching import ACTOR, launch, script
 
 import gradloc
-from gradloc._tools.launch.preflight import compose
 
-
-@pytest.fixture
-def config_of(patched_verl):
-    return lambda *arguments, **options: compose(patched_verl / "verl", dry_run(*arguments, **options))
+SHIPPED = [str(Path(package.__file__).resolve().parent) for package in (gradloc, proclimits)]
 
 
 def test_the_defaults_are_the_published_experiment_and_verl_accepts_them(config_of, tmp_path):
@@ -29,8 +26,32 @@ def test_the_defaults_are_the_published_experiment_and_verl_accepts_them(config_
     assert (actor.grad_norm_threshold, actor.bisect_budget_steps, rollout.calculate_log_probs) == (640.0, 128, True)
     assert Path(actor.bisect_dump_dir) == Path(config.trainer.default_local_dir, "bisect_dump")
     assert actor.ppo_max_token_len_per_gpu == rollout.engine_kwargs["vllm"]["max_model_len"] == 2048 + 16384
-    assert config.ray_kwargs.ray_init.runtime_env.py_modules == [str(Path(gradloc.__file__).resolve().parent)]
+    assert config.ray_kwargs.ray_init.runtime_env.py_modules == SHIPPED
+    assert config.trainer.total_epochs == 1
     assert not list(tmp_path.iterdir())
+
+
+def test_the_script_and_the_command_are_the_same(tmp_path):
+    arguments = ("--dry-run", "--preset=tis", "--nodes=2", "gradloc.on_spike=drop")
+    assert script(*arguments, cwd=tmp_path).stdout == launch(*arguments, cwd=tmp_path).stdout != ""
+
+
+def test_the_preset_published_is_the_rest_of_the_published_run(config_of):
+    from verl.utils.config import validate_config
+
+    config = config_of("--preset=published")
+    validate_config(config, use_reference_policy=True, use_critic=False)
+    actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+    assert (actor.use_dynamic_bsz, actor.ppo_micro_batch_size_per_gpu) == (False, 1)
+    assert (rollout.gpu_memory_utilization, rollout.calculate_log_probs) == (0.85, False)
+    assert not config.trainer.val_before_train
+    for presets in ("published,tis", "tis,published"):
+        assert config_of("--preset", presets).actor_rollout_ref.rollout.calculate_log_probs
+
+
+def test_a_number_of_steps_is_not_cut_short_by_the_single_epoch(config_of):
+    assert config_of("trainer.total_training_steps=500").trainer.total_epochs == 500
+    assert config_of("trainer.total_training_steps=500", "trainer.total_epochs=2").trainer.total_epochs == 2
 
 
 def test_an_override_beats_an_option_which_beats_the_environment(config_of):
@@ -60,14 +81,16 @@ def test_a_cluster_gets_gradloc_the_patched_verl_and_the_users_own_modules(confi
     own = "+ray_kwargs.ray_init.runtime_env.py_modules=[/mine]"
     ray = config_of("--repo", patched_verl, own, RAY_ADDRESS="head:6379").ray_kwargs.ray_init
     assert ray.address == "head:6379"
-    assert ray.runtime_env.py_modules[1:] == [str(patched_verl / "verl"), "/mine"]
+    assert ray.runtime_env.py_modules == [*SHIPPED, str(patched_verl / "verl"), "/mine"]
 
 
 def test_a_dry_run_needs_nothing_installed(tmp_path):
     bare = tmp_path / "python"
     bare.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "$@"\n')
     bare.chmod(0o755)
-    assert dry_run(cwd=tmp_path, PYTHON=str(bare), PYTHONPATH="") == dry_run(cwd=tmp_path)
+    printed = script("--dry-run", cwd=tmp_path, PYTHON=str(bare), PYTHONPATH="").stdout
+    # Only the packages that would be sent to the workers differ.
+    assert printed.partition("py_modules")[0] == launch("--dry-run", cwd=tmp_path).stdout.partition("py_modules")[0]
     result = script(cwd=tmp_path, PYTHON=str(bare), PYTHONPATH="")
     assert result.returncode == 1
     assert "verl is not installed" in result.stderr and "gradloc prepare-data" in result.stderr
@@ -85,6 +108,6 @@ def test_a_dry_run_needs_nothing_installed(tmp_path):
     ],
 )
 def test_bad_options_are_refused_even_in_a_dry_run(tmp_path, arguments, message):
-    result = script("--dry-run", *arguments, cwd=tmp_path)
+    result = launch("--dry-run", *arguments, cwd=tmp_path)
     assert (result.returncode, result.stdout) == (2, "")
     assert message in result.stderr

@@ -1,4 +1,10 @@
-"""The parts of the demo that need no trainer."""
+"""The demo on verl. The tests that need its trainer share one run."""
+
+import json
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -38,3 +44,41 @@ def test_a_second_demo_replaces_only_the_first_and_a_failed_launch_shows_why(mon
     error = capsys.readouterr().err
     assert "the model folder" in error and str(tmp_path / "train.log") in error
     assert (tmp_path / "notes.txt").exists() and not (tmp_path / "planted.json").exists()
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """`gradloc demo --tiny`, which starts a Ray of its own."""
+    out = tmp_path_factory.mktemp("demo") / "my run, 1"
+    arguments = [sys.executable, "-m", "gradloc", "demo", "--tiny", "--output", out]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        try:
+            shown, _ = process.communicate(timeout=600)
+        finally:
+            process.terminate()  # Unlike a kill, this lets the demo end its trainer.
+    assert process.returncode == 0, shown
+    (record,) = map(read, out.glob("bisect_dump/spike_*.json"))
+    return SimpleNamespace(out=out, shown=shown, record=record, planted=read(out / "planted.json"))
+
+
+def test_the_demo_finds_what_it_planted_and_says_so(demo):
+    (culprit,) = demo.record["culprits"]
+    assert (demo.record["verdict"], culprit["cause"]) == ("tokens", "token_mismatch")
+    assert demo.record["global_step"] == demo.planted["global_step"]
+    assert (culprit["position"], culprit["token_id"]) == (demo.planted["position"], demo.planted["token_id"])
+    assert "Planted fault: in step" in demo.shown and "GradLoc found the planted token" in demo.shown
+    assert demo.shown.rstrip().endswith(str(demo.out / "report.html"))
+    assert "token_mismatch" in (demo.out / "report.html").read_text()
+    assert "WorkerDict" not in demo.shown
+
+
+@pytest.mark.parametrize("field", ["global_step", "position", "token_id"])
+def test_the_demo_fails_if_found_and_planted_differ(demo, tmp_path, capsys, field):
+    shutil.copytree(demo.out / "bisect_dump", tmp_path / "bisect_dump")
+    (tmp_path / "planted.json").write_text(json.dumps(demo.planted | {field: demo.planted[field] + 1}))
+    assert command.conclude(tmp_path, command.terminal()) == 1
+    assert "differs from what was planted" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""Each preset, from run_experiment.sh through verl's correction and the patched actor, against its formula."""
+"""Each preset, from the launcher through verl's correction and the patched actor, against its formula."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The named presets of run_experiment.sh, as Hydra overrides. The advice in records cites them."""
+"""The named presets of `gradloc launch`, as Hydra overrides. The advice in records cites them."""
 
 from collections.abc import Iterable
 
@@ -34,6 +34,15 @@ PRESETS: dict[str, tuple[str, ...]] = {
         f"{_ACTOR}.clip_ratio_high=0.0004",
     ),
     "layerclip": (f"{_ACTOR}.gradloc.layer_clip=True",),
+    "published": (
+        f"{_ACTOR}.use_dynamic_bsz=False",
+        f"{_ACTOR}.ppo_micro_batch_size_per_gpu=1",
+        "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=1",
+        "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=1",
+        "actor_rollout_ref.rollout.gpu_memory_utilization=0.85",
+        "actor_rollout_ref.rollout.calculate_log_probs=False",
+        "trainer.val_before_train=False",
+    ),
 }
 
 _CONTRADICTIONS = {
@@ -48,7 +57,8 @@ def overrides_for(names: Iterable[str]) -> list[str]:
     Raises:
         ValueError: for an unknown name, or presets that contradict each other.
     """
-    chosen = list(names)
+    # `published` goes first, so that a correction beside it turns the rollout's log-probs back on.
+    chosen = sorted(names, key=lambda name: name != "published")
     for name in chosen:
         if name not in PRESETS:
             raise ValueError(f"there is no preset {name!r}. The presets are {', '.join(PRESETS)}")

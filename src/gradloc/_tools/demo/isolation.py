@@ -4,7 +4,7 @@ Left to itself Ray asks cloud metadata services where it runs, even with usage s
 by routing to a public one, and listens on that address. Settings stop this everywhere. On Linux, an empty network
 namespace also stops whatever they miss. Download models first.
 
-    status = isolation.run(["bash", "run_experiment.sh", ...], on_line=print, timeout=300)
+    status = isolation.run(["gradloc", "launch", ...], on_line=print, timeout=300)
 
 This file is also the script that enters the namespace, so it imports only the standard library.
 """

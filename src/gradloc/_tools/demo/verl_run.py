@@ -1,4 +1,4 @@
-"""The demo on verl 0.7.0: patch a copy, write the data, and launch the real trainer through run_experiment.sh."""
+"""The demo on verl 0.7.0: patch a copy, write the data, and launch the real trainer through `gradloc launch`."""
 
 import re
 import shutil
@@ -15,17 +15,16 @@ NEEDS = ("torch", "verl", "ray", "transformers", "math_verify", "cachetools", "e
 EXTRA = "demo"
 DESCRIPTION = "verl's trainer (Ray, two FSDP ranks)"
 
-_PACKAGE = Path(__file__).resolve().parents[2]
-_CHECKOUT = _PACKAGE.parents[2]
-_IN_WHEEL = (_PACKAGE / "run_experiment.sh").is_file()
 _ACTOR, _ROLLOUT, _RAY = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "ray_kwargs.ray_init"
 
-_ON_CPU = (
+_OWN_RAY = (
     # Ray's resources are only names: verl wants a GPU and three CPUs for each rank.
     f"{_RAY}.num_cpus=8",
     f"+{_RAY}.num_gpus=2",
     f"+{_RAY}.include_dashboard=False",
     f"+{_RAY}.object_store_memory=200000000",
+)
+ON_CPU = (
     "+actor_rollout_ref.model.override_config.attn_implementation=packed_sdpa",
     "actor_rollout_ref.model.enable_gradient_checkpointing=False",
     f"{_ACTOR}.fsdp_config.dtype=float32",  # Many CPUs emulate bf16, slowly.
@@ -35,7 +34,7 @@ _ON_CPU = (
     "data.dataloader_num_workers=0",
     "data.filter_overlong_prompts=False",
 )
-_EXPERIMENT = (
+EXPERIMENT = (
     "data.train_batch_size=4",
     "data.max_prompt_length=48",
     "data.max_response_length=16",
@@ -50,8 +49,7 @@ _EXPERIMENT = (
     "trainer.save_freq=-1",
     "trainer.resume_mode=disable",
 )
-_ENVIRONMENT = {
-    "PYTHON": sys.executable,
+ENVIRONMENT = {
     "VERL_USE_EXTERNAL_MODULES": "gradloc._tools.demo.cpu_verl,gradloc._tools.demo.verl_planting",
     "CUDA_VISIBLE_DEVICES": "-1,-2",  # Two ids for Ray to hand out, and no device for CUDA.
     "RAY_COLOR_PREFIX": "0",
@@ -64,17 +62,16 @@ _ENVIRONMENT = {
 
 def prepare(out: Path, model: Path, scratch: Path) -> Launch:
     shutil.copytree(installed_verl(), scratch / "verl")
-    apply = ["-m", "gradloc", "apply"] if _IN_WHEEL else [str(_CHECKOUT / "apply_patch.py")]
-    applied = subprocess.run([sys.executable, *apply, "--repo", str(scratch)], capture_output=True, text=True)
+    gradloc = [sys.executable, "-m", "gradloc"]
+    applied = subprocess.run([*gradloc, "apply", "--repo", str(scratch)], capture_output=True, text=True)
     if applied.returncode:
         raise DemoError(f"a copy of verl could not be patched: {applied.stderr.strip().removeprefix('error: ')}")
     data = _write_data(out / "data.parquet")
-    script = (_PACKAGE if _IN_WHEEL else _CHECKOUT) / "run_experiment.sh"
     options = {"--repo": scratch, "--model": model, "--output": out, "--nodes": 1, "--gpus-per-node": 2}
-    command = ["bash", str(script), *(f"{flag}={value}" for flag, value in options.items())]
+    command = [*gradloc, "launch", *(f"{flag}={value}" for flag, value in options.items())]
     files = [f"data.{split}_files={quoted(str(data))}" for split in ("train", "val")]
-    environment = _ENVIRONMENT | {"HF_DATASETS_CACHE": str(scratch / "datasets")}
-    return Launch([*command, *files, *_ON_CPU, *_EXPERIMENT], environment)
+    environment = ENVIRONMENT | {"HF_DATASETS_CACHE": str(scratch / "datasets")}
+    return Launch([*command, *files, *_OWN_RAY, *ON_CPU, *EXPERIMENT], environment)
 
 
 def finished_step(line: str) -> tuple[int, float, float] | None:

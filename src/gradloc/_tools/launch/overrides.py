@@ -3,17 +3,24 @@
 import argparse
 import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
+
+from gradloc._tools.launch import PACKAGE, keys, model
 
 _ACTOR, _ROLLOUT, _RAY = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "ray_kwargs.ray_init"
 _MODULES = f"{_RAY}.runtime_env.py_modules"
+_MODEL = "actor_rollout_ref.model"
+_PROMPT, _RESPONSE = "data.max_prompt_length", "data.max_response_length"
+_PUBLISHED_PROMPT, _PUBLISHED_RESPONSE = 2048, 16384
+# What GradLoc imports in a worker, and verl does not bring. Each is pure Python, so it can travel as files.
+WORKER_PACKAGES = ("proclimits",)
 
 _PUBLISHED = (
     "algorithm.adv_estimator=grpo",
     "data.train_batch_size=64",
-    "data.max_prompt_length=2048",
-    "data.max_response_length=16384",
     f"{_ACTOR}.strategy=fsdp",
     f"{_ACTOR}.ppo_mini_batch_size=8",
     f"{_ACTOR}.optim.lr=3e-6",
@@ -39,9 +46,9 @@ _PRACTICAL = (
 
 def build(options: argparse.Namespace, presets: Sequence[str], verl: Path | None) -> list[str]:
     """Each key appears once, with its last value."""
-    model = options.model if not os.path.exists(os.path.expanduser(options.model)) else _absolute(options.model)
+    name = options.model if not os.path.exists(os.path.expanduser(options.model)) else _absolute(options.model)
     given = [
-        f"actor_rollout_ref.model.path={quoted(model)}",
+        f"{_MODEL}.path={quoted(name)}",
         f"data.train_files={_listed(map(_absolute, options.train_files.split(',')))}",
         f"data.val_files={_listed(map(_absolute, options.val_files.split(',')))}",
         f"trainer.default_local_dir={quoted(_absolute(options.output))}",
@@ -50,25 +57,37 @@ def build(options: argparse.Namespace, presets: Sequence[str], verl: Path | None
     ]
     if options.ray_address:
         given.append(f"+{_RAY}.address={quoted(options.ray_address)}")
-    chosen = {_key(override): override for override in (*_PUBLISHED, *_PRACTICAL, *given, *presets, *options.overrides)}
+    asked = map(keys.placed, options.overrides)
+    chosen = {keys.key_of(override): override for override in (*_PUBLISHED, *_PRACTICAL, *given, *presets, *asked)}
 
     def value(key: str) -> str:
         return chosen.get(key, "").partition("=")[2]
 
-    lengths = [value("data.max_prompt_length"), value("data.max_response_length")]
-    if all(re.fullmatch(r"[0-9]+", length) for length in lengths):
-        longest = sum(map(int, lengths))
+    def whole(key: str) -> int | None:
+        return int(value(key)) if re.fullmatch(r"[0-9]+(_[0-9]+)*", value(key)) else None
+
+    def default(override: str) -> None:
+        chosen.setdefault(keys.key_of(override), override)
+
+    # verl stops at the last epoch even if it has not reached the last step. An epoch has at least one step.
+    default(f"trainer.total_epochs={whole('trainer.total_training_steps') or 1}")
+
+    if value(f"{_MODEL}.path") != quoted(name):
+        name = value(f"{_MODEL}.path").strip("'\"")
+    limit = whole(f"{_MODEL}.override_config.max_position_embeddings")
+    limit = limit or model.context_length(name, download=not options.dry_run) or sys.maxsize
+    default(f"{_PROMPT}={min(_PUBLISHED_PROMPT, limit // 2)}")
+    default(f"{_RESPONSE}={min(_PUBLISHED_RESPONSE, max(limit - (whole(_PROMPT) or 0), 1))}")
+    if (prompt := whole(_PROMPT)) and (response := whole(_RESPONSE)):
         # verl tells vLLM to expect the model's whole context. For the default model that is 262,144 tokens, and vLLM
-        # does not start unless its cache can hold as many.
-        for override in (
-            f"+{_ROLLOUT}.engine_kwargs.vllm.max_model_len={longest}",
-            f"{_ACTOR}.ppo_max_token_len_per_gpu={max(longest, 16384)}",
-        ):
-            chosen.setdefault(_key(override), override)
+        # does not start unless its cache can hold as many. Nor does it start if told of more than the model takes.
+        default(f"+{_ROLLOUT}.engine_kwargs.vllm.max_model_len={min(prompt + response, limit)}")
+        default(f"{_ACTOR}.ppo_max_token_len_per_gpu={max(prompt + response, 16384)}")
 
     # Ray uploads these folders and puts them first on every worker's path. Other nodes get verl too, as only this
     # node's copy is known to be patched.
-    packages = [Path(__file__).resolve().parents[2]]
+    specs = map(find_spec, WORKER_PACKAGES)
+    packages = [PACKAGE, *(Path(spec.origin).parent for spec in specs if spec and spec.origin)]
     if verl and value(f"{_RAY}.address").strip("'\"") not in ("", "local"):
         packages.append(verl)
     modules = [*(quoted(str(package)) for package in packages), value(_MODULES).strip("[] ")]
@@ -91,7 +110,3 @@ def _listed(texts: Iterable[str]) -> str:
 def _absolute(path: str) -> str:
     """Workers on a cluster start in another folder."""
     return path if "://" in path else os.path.abspath(os.path.expanduser(path))
-
-
-def _key(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")

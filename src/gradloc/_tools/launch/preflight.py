@@ -1,45 +1,77 @@
 """Everything that can be found wrong before a GPU is taken, reported together."""
 
-import json
+import difflib
 import os
+import shlex
+import sys
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from gradloc._tools.launch import data, keys, model, outlook, shipped, sizes
+from gradloc._tools.launch.overrides import WORKER_PACKAGES
 from gradloc._tools.patching import PINNED_VERSION
 from gradloc._tools.patching.tree import is_patched
 from gradloc.hosts._verl_settings import read_settings
 
-_MAKE_DATA = "`gradloc prepare-data` makes both files from your questions and answers"
-_STACK = "docs/launch.md says how to install the GPU stack"
+# Every release of the patch names GradLoc in each of these.
+_HOOKED = (
+    "trainer/config/actor/dp_actor.yaml",
+    "trainer/ppo/ray_trainer.py",
+    "workers/actor/dp_actor.py",
+    "workers/config/actor.py",
+    "workers/fsdp_workers.py",
+)
+# Each with whether it may be null.
+_NUMBERS = {
+    "actor_rollout_ref.model.override_config.max_position_embeddings": True,
+    "actor_rollout_ref.rollout.top_k": False,
+    "actor_rollout_ref.rollout.top_p": False,
+    "algorithm.rollout_correction.rollout_rs_threshold": True,
+    "algorithm.rollout_correction.rollout_rs_threshold_lower": True,
+    "data.train_max_samples": False,
+    "trainer.max_actor_ckpt_to_keep": True,
+    "trainer.save_freq": False,
+    "trainer.total_training_steps": True,
+}
+_NARROW_BAND = 0.99  # A lower limit as near to 1 as seqclip's. A band that the user has widened is their choice.
 
 
-def problems(verl: Path | None, arguments: Sequence[str]) -> list[str]:
-    """One sentence for each problem, with its cure. The checks read the config as the trainer will compose it."""
+def check(verl: Path | None, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The problems, each with its cure, and notes that do not stop the launch.
+
+    The checks read the config as the trainer will compose it.
+    """
     missing = [name for name in ("hydra", "pyarrow") if not find_spec(name)]
     if verl is None or missing:
-        return [
-            f"{missing[0] if verl else 'verl'} is not installed for this Python. Install verl {PINNED_VERSION} "
-            f"({_STACK}), or set PYTHON to an interpreter that has it",
-            *_data_not_found(arguments),
-        ]
+        absent = f"{missing[0] if verl else 'verl'} is not installed for {sys.executable}"
+        cure = f"Activate the environment that has verl {PINNED_VERSION}, or install it: {_install_stack()}"
+        return [f"{absent}. {cure}", *_data_not_found(arguments)], []
+    notes = []
     if not is_patched(verl):
-        return [
-            f"{verl} does not hold this version of GradLoc's patch. Run `python apply_patch.py --repo {verl.parent}` "
-            "(`gradloc apply` does the same), or name a patched copy with --repo",
-            *_data_not_found(arguments),
-        ]
+        if not all((verl / name).is_file() and b"gradloc" in (verl / name).read_bytes() for name in _HOOKED):
+            cure = f"Run `{_apply(verl)}`, or name a patched copy with --repo"
+            return [f"{verl} does not hold GradLoc's patch. {cure}", *_data_not_found(arguments)], []
+        notes.append(f"{verl} holds another version of GradLoc's patch. `{_apply(verl)}` upgrades it")
 
     from hydra.errors import HydraException
     from omegaconf.errors import OmegaConfBaseException
 
     try:
+        if problems := list(_misplaced(arguments)):
+            return problems, notes
         config = compose(verl, arguments)
-        checks = (_settings, _model, _data, _sizes, _packages, _output)
-        return [problem for check in checks for problem in check(config)]
+        if problems := list(_not_numbers(config)):
+            return problems, notes
+        problems, rows = data.inspect(config, verl)
+        checks = (_settings, _correction, _model, sizes.problems, _packages, _output)
+        problems += [problem for check in checks for problem in check(config)]
+        if not problems:
+            notes += [*_context(config), *outlook.notes(config, rows, _existing_output(config))]
+        return problems, notes
     except (HydraException, OmegaConfBaseException) as error:
-        return [f"verl's config refuses an override: {' '.join(str(error).split())}"]
+        return [_refused(error, verl, arguments)], notes
 
 
 def compose(verl: Path, arguments: Sequence[str]) -> Any:
@@ -49,161 +81,150 @@ def compose(verl: Path, arguments: Sequence[str]) -> Any:
         return hydra.compose("ppo_trainer", list(arguments))
 
 
+def _install_stack() -> str:
+    if shipped("pyproject.toml").is_file():
+        source = shlex.quote(f"{shipped('pyproject.toml').parent}[gpu]")
+    else:
+        source = "'WHEEL[gpu]'"
+    command = f"`pip install -c {shlex.quote(str(shipped('constraints/gpu.txt')))} {source}`"
+    return command + (", where WHEEL is the file or URL that you installed gradloc from" if "WHEEL[" in source else "")
+
+
+def _apply(verl: Path) -> str:
+    """In a checkout, the command `gradloc` may not be installed."""
+    script = shipped("apply_patch.py")
+    return shlex.join(
+        [*(["python", str(script)] if script.is_file() else ["gradloc", "apply"]), "--repo", str(verl.parent)]
+    )
+
+
 def _data_not_found(arguments: Sequence[str]) -> Iterator[str]:
     """Without a config to compose, still tell a new user about the data."""
     default = os.path.abspath("data/train.parquet")
     if any(default in argument for argument in arguments) and not os.path.exists(default):
-        yield f"there is no training data: give --train-files and --val-files. {_MAKE_DATA}"
+        yield f"there is no training data: give --train-files and --val-files. {data.MAKE_DATA}"
+
+
+def _leaves(key: str, value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and value:
+        for name, inner in value.items():
+            yield from _leaves(f"{key}.{name}" if key else name, inner)
+    else:
+        yield key
+
+
+def _misplaced(arguments: Sequence[str]) -> Iterator[str]:
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+
+    for override in OverridesParser.create().parse_overrides(list(arguments)):
+        yield from filter(None, map(keys.refusal, _leaves(override.key_or_group, override.value())))
+
+
+def _refused(error: Exception, verl: Path, arguments: Sequence[str]) -> str:
+    """Hydra's cure for an unknown key is to add it with a +, after which nothing reads it. Name the real key."""
+    from omegaconf import OmegaConf
+
+    message = " ".join(str(error).split())
+    for key in map(keys.key_of, arguments):
+        if f"Could not override '{key}'" in message and "To append" in message:
+            known = list(_leaves("", OmegaConf.to_container(compose(verl, []))))
+            near = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1, 0.8)
+            if near:
+                return f"verl's config has no key {key}. Did you mean {' or '.join(near[:3])}?"
+    return f"verl's config refuses an override: {message}"
+
+
+def _not_numbers(config: Any) -> Iterator[str]:
+    """The other checks reckon with these values, and so does verl."""
+    from omegaconf import OmegaConf
+
+    for key, optional in _NUMBERS.items():
+        value = OmegaConf.select(config, key)
+        if not (isinstance(value, int | float) or (optional and value is None)):
+            yield f"{key} is {value!r}: set it to a number"
 
 
 def _settings(config: Any) -> Iterator[str]:
-    actor, correction = config.actor_rollout_ref.actor, config.algorithm.rollout_correction
+    actor = config.actor_rollout_ref.actor
+    if isinstance(actor.get("gradloc"), str | int | float):
+        yield f"gradloc is a group of settings, not a value: write, for example, {keys.PLACES['on_spike']}=drop"
+        return
     try:
         read_settings(actor)
     except ValueError as error:
         yield "; ".join(line.strip() for line in str(error).splitlines()).replace(":;", ":")
-    corrects = correction.rollout_is or correction.rollout_rs
-    if corrects and not config.actor_rollout_ref.rollout.calculate_log_probs:
+
+
+def _correction(config: Any) -> Iterator[str]:
+    correction, rollout = config.algorithm.rollout_correction, config.actor_rollout_ref.rollout
+    if (correction.rollout_is or correction.rollout_rs) and not rollout.calculate_log_probs:
         yield "rollout correction does nothing without actor_rollout_ref.rollout.calculate_log_probs=True: set it"
+    # The engine reports a token's probability among those that top-p and top-k have left, and the trainer among all.
+    if correction.rollout_rs in ("geometric", "sequence") and rollout.logprobs_mode == "processed_logprobs":
+        lowest = correction.rollout_rs_threshold_lower or 1 / (correction.rollout_rs_threshold or float("inf"))
+        for name, cuts, off in (("top_p", rollout.top_p < 1, 1), ("top_k", rollout.top_k > 0, -1)):
+            if cuts and lowest >= _NARROW_BAND:
+                yield (
+                    f"{name}={rollout[name]} raises the rollout's probabilities above the trainer's, so seqclip would "
+                    f"mask sound rows: set actor_rollout_ref.rollout.{name}={off}, or go without seqclip"
+                )
+
+
+def _context_length(config: Any) -> int | None:
+    settings = config.actor_rollout_ref.model
+    given = settings.override_config.get("max_position_embeddings")
+    return given or model.context_length(str(settings.path), download=True)
 
 
 def _model(config: Any) -> Iterator[str]:
     path = str(config.actor_rollout_ref.model.path)
     if path.startswith(("/", ".", "~")) and not os.path.isdir(os.path.expanduser(path)):
         yield f"the model folder {path} does not exist: give --model a folder or a hub name"
-
-
-def _data(config: Any) -> Iterator[str]:
-    data = config.data
-    if data.custom_cls.path:
-        return  # That class decides what a data file is.
-    wanted = [data.prompt_key, data.reward_fn_key, "reward_model.ground_truth"]
-    sources: set[Any] = set()
-    for files, flag in ((data.train_files, "--train-files"), (data.val_files, "--val-files")):
-        paths = [files] if isinstance(files, str) else list(files or [])
-        counts = []
-        if not paths:
-            yield f"no file is named for {flag}. {_MAKE_DATA}"
-        for path in paths:
-            if "://" in path:
-                continue
-            if not os.path.isfile(path):
-                yield f"{path} does not exist: name your data with {flag}. {_MAKE_DATA}"
-                continue
-            try:
-                rows, columns, found = _describe(path, data.reward_fn_key)
-            except (OSError, ValueError) as error:
-                yield f"{path} cannot be read ({error}). {_MAKE_DATA}"
-                continue
-            counts.append(rows)
-            sources |= found
-            absent = [column for column in wanted if column not in columns]
-            if absent:
-                yield f"{path} has no column {', '.join(absent)}. {_MAKE_DATA}"
-            elif not rows:
-                yield f"{path} has no rows. {_MAKE_DATA}"
-        batch = data.train_batch_size
-        if flag == "--train-files" and len(counts) == len(paths) and _whole(batch) and 0 < sum(counts) < batch:
-            yield f"the training data has {sum(counts)} rows, fewer than data.train_batch_size={batch}: lower that"
-    if "math_verify" in sources and not config.custom_reward_function.path and not find_spec("math_verify"):
-        yield "the data source math_verify needs its package: pip install math-verify"
-
-
-def _describe(path: str, source_column: str) -> tuple[int, set[str], set[Any]]:
-    """The number of rows, the columns (nested ones as `outer.inner`) and the data sources."""
-    import pyarrow
-    from pyarrow import parquet
-
-    if path.endswith(".parquet"):
-        file = parquet.ParquetFile(path)
-        rows, schema, table = file.metadata.num_rows, file.schema_arrow, file.read(columns=[source_column])
-    elif path.endswith(".json"):
-        with open(path, encoding="utf-8") as lines:
-            text = lines.read().strip()
-        entries = json.loads(text) if text.startswith("[") else [json.loads(row) for row in text.split("\n") if row]
-        if not all(isinstance(entry, dict) for entry in entries):
-            raise ValueError("a row is not a JSON object")
-        table = pyarrow.Table.from_pylist(entries[:1])
-        rows, schema = len(entries), table.schema
-    else:
-        raise ValueError("verl reads only .parquet and .json")
-    columns = {part.name for field in schema for part in (field, *field.flatten())}
-    return rows, columns, set(map(str, table[source_column].to_pylist())) if source_column in columns else set()
-
-
-def _sizes(config: Any) -> Iterator[str]:
-    actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
-    sizes = {
-        "--nodes": config.trainer.nnodes,
-        "--gpus-per-node": config.trainer.n_gpus_per_node,
-        "data.train_batch_size": config.data.train_batch_size,
-        "data.max_prompt_length": config.data.max_prompt_length,
-        "data.max_response_length": config.data.max_response_length,
-        "actor.ppo_mini_batch_size": actor.ppo_mini_batch_size,
-        "actor.ppo_max_token_len_per_gpu": actor.ppo_max_token_len_per_gpu,
-        "actor.ulysses_sequence_parallel_size": actor.ulysses_sequence_parallel_size,
-        "rollout.n": rollout.n,
-        "rollout.agent.num_workers": rollout.agent.num_workers,
-        "rollout.tensor_model_parallel_size": rollout.tensor_model_parallel_size,
-        "rollout.data_parallel_size": rollout.data_parallel_size,
-        "rollout.pipeline_model_parallel_size": rollout.pipeline_model_parallel_size,
-    }
-    bad = [
-        f"{name} is {size!r}: set it to a whole number, 1 or more" for name, size in sizes.items() if not _whole(size)
-    ]
-    yield from bad
-    if bad:
+    limit, prompt = _context_length(config), config.data.max_prompt_length
+    if not limit:
         return
+    if sizes.is_count(prompt) and prompt >= limit:
+        yield f"the model takes {limit} tokens, so data.max_prompt_length={prompt} leaves none to respond: lower it"
+    engine = config.actor_rollout_ref.rollout.engine_kwargs.get("vllm") or {}
+    extended = engine.get("hf_overrides") or os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN")
+    if isinstance(length := engine.get("max_model_len"), int) and length > limit and not extended:
+        yield f"the model takes {limit} tokens, so vLLM would refuse max_model_len={length}: leave that key out"
 
-    def divides(part: int, part_name: str, whole: int, whole_name: str) -> Iterator[str]:
-        if whole % part:
-            yield f"{whole_name} ({whole}) must be a multiple of {part_name} ({part}): change one of them"
 
-    gpus, gpus_name = config.trainer.nnodes * config.trainer.n_gpus_per_node, "--nodes times --gpus-per-node"
-    batch, mini, ulysses = config.data.train_batch_size, actor.ppo_mini_batch_size, actor.ulysses_sequence_parallel_size
-    engine = rollout.tensor_model_parallel_size * rollout.data_parallel_size * rollout.pipeline_model_parallel_size
-    yield from divides(mini, "actor.ppo_mini_batch_size", batch, "data.train_batch_size")
-    yield from divides(
-        rollout.agent.num_workers,
-        "rollout.agent.num_workers",
-        batch * rollout.n,
-        "data.train_batch_size times rollout.n",
-    )
-    yield from divides(engine, "rollout.tensor_model_parallel_size, with its data and pipeline sizes", gpus, gpus_name)
-    yield from divides(ulysses, "actor.ulysses_sequence_parallel_size", gpus, gpus_name)
-    if _whole(actor.fsdp_config.fsdp_size) and actor.fsdp_config.fsdp_size < gpus:
-        yield from divides(actor.fsdp_config.fsdp_size, "actor.fsdp_config.fsdp_size", gpus, gpus_name)
-    ranks, rows = max(gpus // ulysses, 1), mini * rollout.n
-    yield from divides(ranks, "the number of data-parallel ranks", rows, "actor.ppo_mini_batch_size times rollout.n")
-
-    longest = config.data.max_prompt_length + config.data.max_response_length
-    if actor.use_dynamic_bsz:
-        if actor.ppo_max_token_len_per_gpu * ulysses < longest:
-            yield f"a row can have {longest} tokens: raise actor.ppo_max_token_len_per_gpu to {-(-longest // ulysses)}"
-    elif _whole(actor.ppo_micro_batch_size_per_gpu) and rows % ranks == 0:
-        micro = actor.ppo_micro_batch_size_per_gpu
-        yield from divides(micro, "actor.ppo_micro_batch_size_per_gpu", rows // ranks, "a rank's rows in a mini-batch")
-    if config.trainer.nnodes > 1 and config.ray_kwargs.ray_init.get("address") in (None, "local"):
-        yield f"{config.trainer.nnodes} nodes need a running Ray cluster: start one, and give --ray-address"
+def _context(config: Any) -> Iterator[str]:
+    limit, prompt, response = _context_length(config), config.data.max_prompt_length, config.data.max_response_length
+    if limit is None:
+        yield (
+            f"the context length of {config.actor_rollout_ref.model.path} could not be read from its config.json. If "
+            f"it is under {prompt + response} tokens, lower data.max_response_length, or vLLM will not start"
+        )
+    elif prompt + response > limit:
+        yield f"the model takes {limit} tokens, so a response may be cut before data.max_response_length={response}"
+    elif prompt + response == limit:
+        yield f"the model takes {limit} tokens: {prompt} go to the prompt, and {response} to the response"
 
 
 def _packages(config: Any) -> Iterator[str]:
+    for name in WORKER_PACKAGES:
+        if not find_spec(name):
+            yield f"{name} is not installed, and GradLoc needs it to train: pip install {name}"
     if config.ray_kwargs.ray_init.get("address") not in (None, "local"):
-        return  # Only the GPU nodes need these, and this may be another.
-    model = config.actor_rollout_ref.model
+        return  # Only the GPU nodes need the rest, and this may be another.
     if config.actor_rollout_ref.rollout.name == "vllm" and not find_spec("vllm"):
-        yield f"vllm is not installed: {_STACK}. To try GradLoc without a GPU, run `gradloc demo`"
-    flash = model.override_config.get("attn_implementation", "flash_attention_2") == "flash_attention_2"
-    if flash and not find_spec("flash_attn"):
-        yield f"flash-attn is not installed: {_STACK}"
+        yield f"vllm is not installed: run {_install_stack()}. To try GradLoc without a GPU, run `gradloc demo`"
+    attention = config.actor_rollout_ref.model.override_config.get("attn_implementation", "flash_attention_2")
+    if attention == "flash_attention_2" and not find_spec("flash_attn"):
+        pins = shlex.quote(str(shipped("constraints/gpu.txt")))
+        yield f"flash-attn is not installed: once vllm is, run `pip install -c {pins} --no-build-isolation flash-attn`"
+
+
+def _existing_output(config: Any) -> Path:
+    """The output folder, or the nearest path above it that exists."""
+    folder = Path(str(config.trainer.default_local_dir)).absolute()
+    return next(path for path in (folder, *folder.parents) if os.path.exists(path))
 
 
 def _output(config: Any) -> Iterator[str]:
-    folder = Path(str(config.trainer.default_local_dir)).absolute()
-    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    nearest = _existing_output(config)
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         yield f"{nearest} is not a folder that you can write to: choose another --output"
-
-
-def _whole(value: Any) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value > 0

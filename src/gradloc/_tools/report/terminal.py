@@ -102,7 +102,7 @@ def _print_blamed(console: Console, item: Blamed, record: Record, text: RowText 
 
 
 def _print_advice(console: Console, advice: Advice, title: str) -> None:
-    preset = f" The preset {advice.preset} of run_experiment.sh does the same." if advice.preset else ""
+    preset = f" The preset {advice.preset} of gradloc launch does the same." if advice.preset else ""
     _section(console, title, plain((advice.text or "") + preset))
     if advice.overrides:
         console.print()
