@@ -21,6 +21,10 @@ def read_settings(actor_config: Any) -> Settings:
 def sample_in(columns: dict[str, Any], row: int) -> dict[str, Any]:
     sample: dict[str, Any] = {name: columns[name][row] for name in ("index", "uid", "data_source") if name in columns}
     extra = columns["extra_info"][row] if "extra_info" in columns else None
-    if isinstance(extra, dict) and "index" in extra:  # the rollout may have taken the `index` column away
-        sample["index"] = extra["index"]
+    if isinstance(extra, dict):
+        # These take precedence. The rollout may have taken the `index` column away, and the `data_source` column
+        # names the reward function, which several sources share.
+        for name, key in (("index", "index"), ("id", "id"), ("data_source", "source")):
+            if extra.get(key) is not None:
+                sample[name] = extra[key]
     return sample

@@ -1,49 +1,10 @@
 import json
+import os
 
-import pyarrow
-import pyarrow.parquet
 import pytest
+from data.data_files import ROWS, by_index, lines, parquet
 
-from gradloc._cli import main
-
-ROWS = [{"question": f"Café: what is {n} + {n}?\u2028Go.", "answer": 2 * n} for n in range(40)]
-
-
-def lines(rows):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-
-@pytest.fixture
-def prepare(tmp_path, monkeypatch, capsys):
-    """Run the command on some content; return the training and validation rows, or the error."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(content, *arguments, source="in.jsonl"):
-        if content is not None:
-            (tmp_path / source).write_bytes(content if isinstance(content, bytes) else content.encode())
-        before = {path: path.read_bytes() for path in tmp_path.glob("data/*")}
-        capsys.readouterr()
-        if main(["prepare-data", source, *arguments]):
-            assert {path: path.read_bytes() for path in tmp_path.glob("data/*")} == before
-            (error,) = capsys.readouterr().err.splitlines()
-            return error
-        return [pyarrow.parquet.read_table(f"data/{name}.parquet").to_pylist() for name in ("train", "val")]
-
-    return run
-
-
-def by_index(result):
-    train, val = result
-    return {
-        row["extra_info"]["index"]: (row["prompt"][-1]["content"], row["reward_model"]["ground_truth"])
-        for row in train + val
-    }
-
-
-def parquet(rows):
-    sink = pyarrow.BufferOutputStream()
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), sink)
-    return sink.getvalue().to_pybytes()
+from gradloc.hosts._verl_settings import sample_in
 
 
 @pytest.mark.parametrize(
@@ -70,18 +31,18 @@ def test_every_row_leads_back_to_its_source(prepare, content):
     assert by_index(result) == {n: (row["question"], str(row["answer"])) for n, row in enumerate(ROWS)}
 
 
-def test_verl_loads_and_scores_the_files(prepare, patched_verl, tmp_path, monkeypatch):
-    import datasets
+def test_verl_loads_and_scores_the_files(prepare, patched_verl, offline):
     from omegaconf import OmegaConf
-    from verl.utils.dataset.rl_dataset import RLHFDataset
+    from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
     from verl.utils.reward_score import default_compute_score
 
-    offline(datasets, monkeypatch, tmp_path)
-    prepare(lines({"question": f"Question {n}", "answer": 1e-7} for n in range(3)))
+    prepare(lines({"question": f"Question {n}", "answer": 1e-7, "id": f"0{n}"} for n in range(3)))
     row = RLHFDataset("data/train.parquet", None, OmegaConf.create({"filter_overlong_prompts": False}))[1]
     assert row["raw_prompt"][0]["content"].startswith(f"Question {row['index']}\n\n")
     assert "\\boxed{}" in row["raw_prompt"][0]["content"]
     assert default_compute_score(row["data_source"], r"\boxed{10^{-7}}", row["reward_model"]["ground_truth"]) == 1.0
+    sample = sample_in(collate_fn([row]), 0)
+    assert sample == {"index": row["index"], "id": f"0{row['index']}", "data_source": "in.jsonl"}
 
 
 @pytest.mark.parametrize(
@@ -161,15 +122,7 @@ def test_a_validation_file(prepare, tmp_path):
     assert [row["extra_info"] for row in val] == [{"index": n, "source": "held.jsonl"} for n in range(10)]
 
 
-def offline(datasets, monkeypatch, tmp_path):
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-
-
-def test_a_data_set_with_splits(prepare, tmp_path, monkeypatch):
-    import datasets
-
-    offline(datasets, monkeypatch, tmp_path)
+def test_a_data_set_with_splits(prepare, tmp_path, offline):
     (tmp_path / "owner/sums").mkdir(parents=True)
     for split, rows in (("train", ROWS[:30]), ("test", ROWS[30:])):
         (tmp_path / f"owner/sums/{split}.parquet").write_bytes(parquet(rows))
@@ -177,3 +130,68 @@ def test_a_data_set_with_splits(prepare, tmp_path, monkeypatch):
     assert (len(train), len(val), val[0]["extra_info"]["source"]) == (30, 10, "owner/sums[test]")
     assert "choose among train, test" in prepare(None, "--overwrite", "--split", "dev", source="owner/sums")
     assert "nor a data set that loads" in prepare(None, "--overwrite", source="owner/absent")
+
+
+def test_several_sources_stay_distinguishable(prepare, tmp_path):
+    (tmp_path / "b.csv").write_text("Key,Task,Answer\n007,One?,1\n,Two?,2\n")
+    (tmp_path / "c.parquet").write_bytes(parquet([{"task": "Three?", "answer": 3, "key": 9.0}]))
+    names = ["--question-column", "question", "--question-column", "task", "--id-column", "key"]
+    train, val = prepare(lines(ROWS[:1]), *names, "b.csv", "--val", "c.parquet")
+    assert {row["data_source"] for row in train + val} == {"math_verify"}
+    columns = {name: [row[name] for row in train + val] for name in ("data_source", "extra_info")}
+    assert [sample_in(columns, row) for row in range(4)] == [
+        {"data_source": "in.jsonl", "index": 0},
+        {"data_source": "b.csv", "index": 0, "id": "007"},
+        {"data_source": "b.csv", "index": 1},
+        {"data_source": "c.parquet", "index": 0, "id": "9"},
+    ]
+    assert "given twice" in prepare(None, "./in.jsonl", "--overwrite")
+    assert "check --id-column" in prepare(None, "--id-column", "key", "--overwrite")
+
+
+def test_data_that_names_no_source_keeps_verls():
+    columns = {"data_source": ["openai/gsm8k"], "uid": ["u"], "extra_info": [{"index": 3, "source": None}]}
+    assert sample_in(columns, 0) == {"data_source": "openai/gsm8k", "uid": "u", "index": 3}
+
+
+def test_a_prompt_that_says_how_to_answer_gets_no_second_instruction(prepare):
+    told = [
+        "The last line of your response should be of the form Answer: $Answer (without quotes).\n\nWhat is 1 + 1?",
+        'What is 1 + 1? End with "Answer: ...".',
+        "Question: What is 1 + 1?\nAnswer:",
+        'Think step by step and output the final answer after "####".',
+        "Put the result in <answer> </answer> tags.",
+        r"Put it in \boxed{}.",
+        r"End with \boxed{your answer}.",
+        [{"role": "system", "content": r"Use \boxed{}."}, {"role": "user", "content": "What is 1 + 1?"}],
+    ]
+    untold = ["Express your answer as a common fraction.", r"Let $\boxed{N}$ be N + 1.", "Answer: what is 1 + 1?"]
+    content = lines({"question": question, "answer": 2} for question in told + untold)
+    result = by_index(prepare(content))
+    assert [n for n in sorted(result) if "Work through" in result[n][0]] == [len(told) + n for n in range(len(untold))]
+    asked = by_index(prepare(content, "--overwrite", "--instruction", "Be brief."))
+    assert all(question.endswith("\n\nBe brief.") for question, _ in asked.values())
+
+
+def test_conflicting_answers_are_reported_and_equal_ones_are_not(prepare, tmp_path):
+    pairs = [("A", "0.5"), ("B", "1"), ("A", r"\frac{1}{2}"), ("B", "1"), ("C", "07"), ("C", "7")]
+    (tmp_path / "more.csv").write_text("question,answer\nD,4\nB,2\nB,3\n")
+    train, val = prepare(lines({"question": question, "answer": answer} for question, answer in pairs), "more.csv")
+    assert len(train + val) == 9
+    assert prepare.warnings.splitlines() == [
+        "warning: 1 questions are repeated with conflicting answers; all their rows are kept",
+        "warning: in.jsonl, line 2 has 1, and more.csv, line 3 has 2",
+    ]
+
+
+def test_a_failure_while_replacing_leaves_the_old_pair(prepare, monkeypatch):
+    prepare(lines(ROWS))
+    replace = os.replace
+
+    def failing(source, target):
+        if os.path.basename(source) == os.path.basename(target) == "val.parquet":
+            raise OSError("No space left on device")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", failing)
+    assert "No space left" in prepare(lines(ROWS[:9]), "--overwrite")
