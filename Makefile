@@ -4,7 +4,7 @@
 # make test-hosts   run only those on TRL and verl 0.9.1       [PYTEST_ARGS=...]
 # make bench    measure passes, time, memory and answers       [PART=name]
 # make study    train small models to compare the remedies     [PART=name]
-# make lint     run ruff, mypy and shellcheck
+# make lint     run ruff, mypy, import-linter and shellcheck
 
 # The pins need Python 3.11 or 3.12.
 PYTHON ?= $(shell for name in python3 python3.11 python3.12; do \
@@ -79,4 +79,5 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/shellcheck $(SCRIPTS)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from gradloc._layer_clip import LayerClip
+from gradloc._detect.layer_clip import LayerClip
 from gradloc._settings import Settings
 
 FORMS = [

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from support import faults
 from support.actor import Setup
 
-from gradloc._engine.gradients import local
+from gradloc._backends.parking import local
 
 from .meters import peak_memory, return_freed_memory
 from .stage import PRETRAINED, Stage, healthy_case

@@ -11,9 +11,9 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from gradloc._engine.recording import Recording
 from torch.overrides import TorchFunctionMode
 
-from gradloc._engine.recording import Recording
 from gradloc._watcher import Watcher
 from gradloc.hosts.verl_actor import ActorHooks
 

@@ -1,6 +1,6 @@
 """Trace gradient-norm spikes to the tokens that caused them.
 
-The names in `__all__` load on first use, so that reading records and patching verl need no torch.
+The names in `__all__` load on first use, so that reading records and patching a host need no torch.
 """
 
 from importlib import import_module
@@ -11,11 +11,12 @@ from gradloc._version import __version__
 
 if TYPE_CHECKING:
     from gradloc._batch import MicroBatch
-    from gradloc._watcher import Outcome, Watcher
+    from gradloc._watcher.monitor import Outcome
+    from gradloc._watcher.watcher import Watcher
 
 __all__ = ["MicroBatch", "Outcome", "Settings", "Watcher", "__version__"]
 
-_HOMES = {"MicroBatch": "gradloc._batch", "Outcome": "gradloc._watcher", "Watcher": "gradloc._watcher"}
+_HOMES = {"MicroBatch": "gradloc._batch", "Outcome": "gradloc._watcher.monitor", "Watcher": "gradloc._watcher.watcher"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """What a host tells GradLoc about one micro-batch."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,15 @@ from typing import Any
 from torch import Tensor
 
 PER_TOKEN_EVIDENCE = ("advantages", "old_log_probs", "rollout_log_probs", "importance_weights", "ref_log_probs")
+
+NEGLIGIBLE_ADVANTAGE = 0.1
+"""An advantage under this fraction of the usual ones, or of 1 if that is less, counts as none.
+
+Dividing by a group's deviation turns the rounding errors of equal rewards into advantages of up to about 0.06.
+"""
+
+MOST_UNSAMPLED = 0.05
+"""The largest share of a policy's own tokens for which `unsampled` can be true, on average."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -41,3 +51,16 @@ class MicroBatch:
     samples: Sequence[Mapping[str, Any]] | None = None
     groups: Sequence[Hashable] | None = None
     rewards: Tensor | None = None
+
+
+def unsampled(log_probs: Tensor, rollout_log_probs: Tensor | None, vocabulary: int) -> Tensor:
+    """The tokens that look as if the policy had not produced them.
+
+    All tokens with a probability under x / vocabulary together have less than x. A rollout's log-prob of exactly 0
+    for a token that the trainer doubts is a filler.
+    """
+    impossible = math.log(MOST_UNSAMPLED / vocabulary)
+    if rollout_log_probs is None:
+        return log_probs < impossible
+    filler = (rollout_log_probs == 0) & (log_probs < -1)
+    return filler | ((log_probs < impossible) & (rollout_log_probs < impossible))

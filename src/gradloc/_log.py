@@ -10,6 +10,8 @@ logger = logging.getLogger("gradloc")
 
 
 class Log:
+    """One rank's access to the logger `gradloc`. Text is made safe to print."""
+
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._given: set[str] = set()

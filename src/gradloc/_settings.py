@@ -28,6 +28,7 @@ class Settings:
     always_search: int = 8
     max_time_share: float = 0.1
     max_disk_mb: float = 1024
+    profile_every: int | None = 0
     step_size_pass: bool = False
     layer_clip: bool = False
     layer_clip_alpha: float = 2.0
@@ -41,14 +42,19 @@ class Settings:
             for name, (valid, wanted) in _RULES.items()
             if not valid(getattr(self, name))
         ]
-        if self.on_spike in ("drop", "skip", "stop") and self.spike_detection is None and not self._detects:
+        if self.on_spike in ("drop", "skip", "stop") and self.spike_detection is None and not detects_spikes(self):
             problems.append(f"on_spike={self.on_spike} needs spike detection: set grad_norm_threshold=auto or a number")
         if problems:
             raise ValueError("GradLoc cannot start with these settings:\n  " + "\n  ".join(problems))
 
-    @property
-    def _detects(self) -> bool:
-        return self.grad_norm_threshold is not None if self.spike_detection is None else self.spike_detection
+
+def detects_spikes(settings: Settings) -> bool:
+    return settings.grad_norm_threshold is not None if settings.spike_detection is None else settings.spike_detection
+
+
+def is_active(settings: Settings) -> bool:
+    """Whether the settings ask GradLoc for anything."""
+    return detects_spikes(settings) or settings.layer_clip or bool(settings.profile_every)
 
 
 def settings_from(values: Mapping[str, Any]) -> Settings:
@@ -95,6 +101,10 @@ _RULES: dict[str, _Rule] = {
     "always_search": _count(0),
     "max_time_share": (lambda value: _number(value, most=1), "a number above 0 and at most 1"),
     "max_disk_mb": (_number, "a positive number"),
+    "profile_every": (
+        lambda value: value is None or _count(0)[0](value),
+        "a whole number of global steps, or 0 for no profiles of ordinary steps",
+    ),
     "step_size_pass": _FLAG,
     "layer_clip": _FLAG,
     "layer_clip_alpha": (lambda value: _number(value, above=1), "a number above 1"),

@@ -1,4 +1,4 @@
-"""Write records, the health log and the state, as docs/records.md describes them. No torch."""
+"""Write records, profiles, the health log and the state, as docs/records.md describes them. No torch."""
 
 import json
 import math
@@ -6,12 +6,15 @@ import os
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
 from datetime import datetime, timezone
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-RECORD_VERSION = HEALTH_VERSION = STATE_VERSION = 1
+from gradloc._record import HealthLine, OfOneStep, Record
+
+STATE_VERSION = 1
 HEALTH_FILE = "health.jsonl"
 STATE_FILE = "gradloc_state.json"
 
@@ -33,6 +36,8 @@ def _strict(value: Any) -> Any:
         return value if math.isfinite(value) else str(value)
     if value is None or isinstance(value, str | int):
         return value
+    if is_dataclass(value):
+        return {field.name: _strict(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, Mapping):
         return {str(key): _strict(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -41,40 +46,49 @@ def _strict(value: Any) -> Any:
 
 
 class DumpFolder:
+    """The folder of a run's records, profiles and health log. It keeps the first two within a size."""
+
     def __init__(self, path: str | os.PathLike[str], max_megabytes: float) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self._limit = max_megabytes * 1e6
         self._used: int | None = None
         self.full = False
 
-    def write_record(self, record: Mapping[str, Any]) -> Path:
-        """Write it whole, under a name that is not taken."""
-        data = encode(record)
+    def write(self, stored: OfOneStep, replacing: Path | None = None) -> Path:
+        """Write a record or a profile whole: under a name that is not taken, or in place of its earlier form."""
+        data = encode(stored)
         self.path.mkdir(parents=True, exist_ok=True)
         if self._used is None:
-            self._used = sum(file.stat().st_size for file in self.path.glob("spike_*.json"))
-        # Spikes that were not searched leave half of the space to those that are.
-        searched = record["reason"] != "backed_off"
-        if self._used + len(data) > self._limit * (1 if searched else 0.5):
+            files = [*self.path.glob("spike_*.json"), *self.path.glob("profile_*.json")]
+            self._used = sum(file.stat().st_size for file in files)
+        freed = replacing.stat().st_size if replacing else 0
+        # Profiles, and spikes that were not searched, leave half of the space to those that are.
+        searched = isinstance(stored, Record) and stored.reason != "backed_off"
+        if self._used - freed + len(data) > self._limit * (1 if searched else 0.5):
             self.full |= searched
-            raise DiskLimit(f"the records in {self.path} have reached their limit; raise gradloc.max_disk_mb")
-        stem = f"spike_step{record['global_step']:06d}_epoch{record['epoch']}_mini{record['mini_batch']}"
+            if replacing:  # it would say that the search never ended
+                replacing.unlink()
+                self._used -= freed
+            raise DiskLimit(f"the records in {self.path} have reached their limit; raise max_disk_mb")
+        kind = "spike" if isinstance(stored, Record) else "profile"
+        stem = f"{kind}_step{stored.global_step:06d}_epoch{stored.epoch}_mini{stored.mini_batch}"
         with _draft(self.path, data) as draft:
-            for attempt in count(1):
-                target = self.path / f"{stem}{'' if attempt == 1 else f'_{attempt}'}.json"
-                if _publish(draft, target):
-                    break
-        self._used += len(data)
+            if replacing:
+                target = draft.replace(replacing)
+            else:
+                names = (self.path / f"{stem}{'' if number == 1 else f'_{number}'}.json" for number in count(1))
+                target = next(name for name in names if _publish(draft, name))
+        self._used += len(data) - freed
         return target
 
-    def append_health(self, line: Mapping[str, Any]) -> None:
+    def append_health(self, line: HealthLine) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         with open(self.path / HEALTH_FILE, "a+b") as log:
             if log.tell():
                 log.seek(-1, os.SEEK_END)
                 if log.read(1) != b"\n":
                     log.write(b"\n")  # a kill cut the last line short
-            log.write(encode({"format_version": HEALTH_VERSION, "time": now(), **line}))
+            log.write(encode(line))
 
 
 def write_state(folder: str | os.PathLike[str], state: Mapping[str, Any]) -> None:

@@ -68,9 +68,10 @@ def check(result, setup):
 @pytest.mark.parametrize("name", CONFIGURATIONS)
 def test_configuration(ranks, name):
     size, setup = CONFIGURATIONS[name]
-    results = ranks(size, lambda: trial(setup, two_culprits, updates=2))
+    results = ranks(size, lambda: trial(setup, two_culprits, {"profile_every": 1}, updates=2, then_healthy=True))
     check(results[0], setup)
     assert all(result.identical for result in results)
+    assert results[0].profile_total == pytest.approx(1, abs=0.01 if setup.dtype == "float32" else 0.1)
 
 
 @pytest.mark.parametrize("loss", LOSSES)

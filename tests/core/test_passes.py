@@ -1,4 +1,4 @@
-"""Extra model passes, collectives and host waits, counted on the real actor."""
+"""Extra model passes, collectives, reads of the gradient and host waits, counted on the real actor."""
 
 import math
 from functools import partial
@@ -13,36 +13,48 @@ from support.case import Case
 from support.trial import trial
 from torch.overrides import TorchFunctionMode
 
-from gradloc._health import Health
+from gradloc._backends.shards import ShardLayout
+from gradloc._detect.health import Health
 
 MICRO_BATCHES = 8
 
 
+def three_culprits(case):
+    tokens = tuple((row, case.unsure_position(row)) for row in (0, 3, 13))
+    for token in tokens:
+        case.batch["advantages"][token] = 1500.0
+    return faults.Expected("tokens", tokens=tokens)
+
+
 @pytest.mark.parametrize(
-    ("fault", "most"),
+    ("fault", "probes", "sweeps", "replays"),
     [
-        (faults.token_mismatch, 1),
-        (faults.ratio_explosion, 1),
-        (faults.kl_term, 1),
-        (faults.culprit_beside_certain_token, 1),
-        (faults.several_culprits, 2 * 4),
-        (partial(faults.sequence_mismatch, nats=5), 4),
-        (partial(faults.advantage_outlier, factor=100), 4),
-        (faults.everything_grows, 8),
-        (faults.everything_grows_alike, 8),
-        (faults.dead_embedding_in_prompt, 4),
-        (faults.shallow_amplifier, 4),
-        (faults.hidden_token, 4),
-        (faults.small_behind_large, 2 * 2 + MICRO_BATCHES),
-        (faults.glitch, 2 + MICRO_BATCHES),
+        (faults.token_mismatch, 1, 0, 0),
+        (faults.ratio_explosion, 1, 0, 0),
+        (faults.kl_term, 1, 0, 0),
+        (faults.culprit_beside_certain_token, 1, 0, 0),
+        (three_culprits, 3, 0, 0),
+        (faults.several_culprits, 4, 0, 0),
+        (partial(faults.sequence_mismatch, nats=5), 1, 0, 0),
+        (partial(faults.advantage_outlier, factor=100), 1, 0, 0),
+        (faults.everything_grows, 0, 1, 0),
+        (faults.everything_grows_alike, 0, 1, 0),
+        (faults.dead_embedding_in_prompt, 2, 0, 0),
+        (faults.shallow_amplifier, 3, 0, 0),
+        (faults.hidden_token, 2, 0, 0),
+        (faults.steep_tokens, 5 + 2, 1, 0),
+        (faults.small_behind_large, 2, 0, 1),
+        (faults.glitch, 0, 1, 1),
     ],
     ids=lambda value: getattr(getattr(value, "func", value), "__name__", ""),
 )
-def test_passes_in_bfloat16(ranks, fault, most):
+def test_passes_in_bfloat16(ranks, fault, probes, sweeps, replays):
     setup = Setup(seed=2, micro=1, dtype="bfloat16")
     result = ranks(2, lambda: trial(setup, fault, against_stock=False))[0]
-    assert result.found.verdict == result.expected.verdict
-    assert 1 <= result.extra_passes <= most
+    assert (result.found.verdict, set(result.found.tokens)) == (result.expected.verdict, set(result.expected.tokens))
+    assert result.record["probes"] <= probes
+    assert result.record["sweep_passes"] <= 2 * MICRO_BATCHES * sweeps
+    assert result.record["replay_passes"] <= MICRO_BATCHES * replays
 
 
 def test_bisection_takes_one_probe_for_each_split(ranks):
@@ -98,10 +110,15 @@ def test_what_a_quiet_step_adds(ranks, settings, added):
         run, group = Run(case, **options), dist.group.WORLD
         run.update()
         before, run.passes = group._get_sequence_number_for_group(), 0
-        with HostWaits() as waits, waits.ignoring(Health, "update"), waits.ignoring(Health, "finish"):
+        with (
+            HostWaits() as waits,
+            waits.ignoring(Health, "update"),
+            waits.ignoring(Health, "finish"),
+            mock.patch.object(ShardLayout, "squares", autospec=True, side_effect=ShardLayout.squares) as reads,
+        ):
             run.update()
-        return run.passes, group._get_sequence_number_for_group() - before, waits.count
+        return run.passes, group._get_sequence_number_for_group() - before, waits.count, reads.call_count
 
     ours, stock = ranks(2, lambda: (count(**settings), count(stock=True)))[0]
     steps = 2
-    assert [mine - theirs for mine, theirs in zip(ours, stock, strict=True)] == [0, added * steps, added * steps]
+    assert [mine - theirs for mine, theirs in zip(ours, stock, strict=True)] == [0, *[added * steps] * 3]

@@ -12,10 +12,10 @@ from support import faults
 from support.actor import Run, Setup
 from support.case import Case
 from support.oracle import detach_all_but
-from support.trial import planted
+from support.trial import PASSES, planted
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-from gradloc._engine.gradients import local
+from gradloc._backends.parking import local
 
 LAYOUTS = {
     "fsdp": (2, Setup(strategy="fsdp", dtype="bfloat16")),
@@ -64,7 +64,7 @@ def test_drop_is_bit_for_bit_a_step_with_those_outputs_detached(ranks, layout, f
     assert (remedy["action"], metrics["gradloc/dropped"]) == ("dropped", 1)
     assert remedy["grad_norm"] == pytest.approx(metrics["actor/grad_norm"][0], rel=1e-4)
     assert remedy["passes"] == (0 if record["remainder_method"] == "replayed" else micro_batches)
-    assert passes == micro_batches + record["probes"] + remedy["passes"]
+    assert passes == micro_batches + sum(record[name] for name in PASSES) + remedy["passes"]
 
 
 def untouched(setup, fault, settings, sabotage=None):
@@ -96,12 +96,12 @@ def test_skip_leaves_weights_and_moments(ranks, layout):
         (faults.glitch, {}, None),
         (faults.activation_overflow, {}, None),
         (faults.several_culprits, {"bisect_budget_steps": 3}, None),
-        (faults.token_mismatch, {}, {"target": "gradloc._backoff.Backoff.allows", "return_value": False}),
-        (faults.token_mismatch, {}, {"target": "gradloc._investigation.search", "side_effect": RuntimeError}),
+        (faults.token_mismatch, {}, {"target": "gradloc._detect.time_budget.TimeBudget.allows", "return_value": False}),
+        (faults.token_mismatch, {}, {"target": "gradloc._watcher.investigation.find", "side_effect": RuntimeError}),
         (
             faults.token_mismatch,
             {},
-            {"target": "gradloc._engine.prober.ModelProber.replay", "side_effect": RuntimeError},
+            {"target": "gradloc._probe.prober.ModelProber.replay", "side_effect": RuntimeError},
         ),
     ],
     ids=["diffuse", "glitch", "activation", "budget", "backed off", "failed search", "failed replay"],

@@ -16,7 +16,8 @@ from support.actor import Run, Setup
 from support.case import Case
 from support.trial import planted
 
-from gradloc._engine.recording import Recording
+from gradloc._backends import memory
+from gradloc._backends.torch_backend import TorchPass
 
 
 def failing(target, on_rank, *, call=1, error=None):
@@ -60,15 +61,15 @@ def survived(results):
 @pytest.mark.parametrize(
     ("target", "rank", "call"),
     [
-        ("gradloc._investigation.choose_place", 1, 1),
-        ("gradloc._engine.tokens._rows", 0, 1),
-        ("gradloc._engine.prober.Parked", 1, 1),
-        ("gradloc._investigation.search", 1, 1),
-        ("gradloc._engine.tokens.Tokens.mask", 1, 4),
-        ("gradloc._engine.gradients.Gradients.compare", 0, 3),
-        ("gradloc._search.run._blame", 1, 1),
-        ("gradloc._diagnosis.evidence._RowView.text", 1, 1),
-        ("gradloc._diagnosis.evidence._medians", 1, 1),
+        ("gradloc._watcher.investigation.spare_gradients", 1, 1),
+        ("gradloc._probe.census._rows", 0, 1),
+        ("gradloc._backends.torch_backend.ParkedGrads", 1, 1),
+        ("gradloc._watcher.investigation.find", 1, 1),
+        ("gradloc._probe.tokens.TokenTable.mask", 1, 4),
+        ("gradloc._backends.shards.ShardLayout.compare", 0, 3),
+        ("gradloc._search.run._conclude", 1, 1),
+        ("gradloc._probe.rows.RowView.text", 1, 1),
+        ("gradloc._probe.evidence._medians", 1, 1),
     ],
 )
 def test_an_error_in_the_search_on_one_rank(ranks, target, rank, call):
@@ -81,7 +82,7 @@ def test_an_error_in_the_search_on_one_rank(ranks, target, rank, call):
 
 
 def test_an_error_in_one_ranks_probe_before_the_model_runs(ranks):
-    sabotage = failing("gradloc._engine.recording.Recording._forward_again", 1, call=2)
+    sabotage = failing("gradloc._backends.torch_backend.TorchPass.forward_again", 1, call=2)
     warning, _ = survived(ranks(2, train_through, sabotage, timeout=60))
     assert "rank 1: RuntimeError: planted failure" in warning
 
@@ -103,12 +104,48 @@ def test_an_error_inside_the_sharded_model_ends_the_run_rather_than_corrupt_it(r
     assert ranks(2, train, timeout=60) == [True, True]
 
 
+def test_running_out_of_memory_on_one_rank_leaves_a_record_of_the_spike(ranks, tmp_path):
+    def train():
+        case, _, tau = planted(Setup(rows=2), faults.token_mismatch)
+        run = Run(case, grad_norm_threshold=tau, bisect_dump_dir=str(tmp_path))
+
+        def fail_in_probes(*_):
+            if run.passes > 1 and dist.get_rank() == 1:
+                raise torch.OutOfMemoryError("planted failure")
+
+        run.model.model.layers[0].mlp.register_forward_hook(fail_in_probes)
+        run.update()  # rank 0 waits inside the model until the job is ended
+
+    with pytest.raises(RuntimeError, match="(?s)on rank 1.*planted failure.*Resume from a checkpoint"):
+        ranks(2, train, timeout=60)
+    [record] = [json.loads(path.read_text()) for path in tmp_path.glob("spike_*.json")]
+    assert (record["reason"], record["complete"]) == ("interrupted", False)
+    assert record["grad_norm"] > record["norm_threshold"] and "memory" in record["explanation"]
+
+
+def test_parking_goes_by_the_memory_that_is_free_now_and_by_the_limit_of_the_job():
+    """The device's figures are made up: a card of 140 GB whose allocator once peaked near that."""
+    books = {
+        "mem_get_info": (100e9, 140e9),
+        "memory_reserved": 30e9,
+        "memory_allocated": 20e9,
+        "max_memory_allocated": 139e9,
+    }
+    device = mock.Mock(**{f"{name}.return_value": value for name, value in books.items()})
+    with mock.patch("torch.get_device_module", return_value=device):
+        assert 80e9 < memory.device_room(torch.device("cuda"), activations=10e9) < 90e9
+    with mock.patch("proclimits.get_memory_budget", return_value=mock.Mock(available=12345)):
+        assert memory.host_room() == 12345
+
+
 def test_an_error_in_the_diagnosis_keeps_the_culprits(ranks):
-    _, records = survived(ranks(2, lambda: train_through(failing("gradloc._diagnosis.record.cause_of", 0)), timeout=60))
+    _, records = survived(ranks(2, lambda: train_through(failing("gradloc._watcher.records.cause_of", 0)), timeout=60))
     assert [each["cause"] for each in records[0]["culprits"]] == ["unknown"] * 4
 
 
-@pytest.mark.parametrize("target", ["gradloc._engine.gradients.Gradients.squares", "gradloc._health.Health.sums"])
+@pytest.mark.parametrize(
+    "target", ["gradloc._backends.shards.ShardLayout.squares", "gradloc._detect.health.Health.sums"]
+)
 def test_an_error_on_the_quiet_path_on_one_rank(ranks, target):
     warning, _ = survived(ranks(2, lambda: train_through(failing(target, 1)), timeout=60))
     assert "planted failure" in warning
@@ -143,8 +180,8 @@ def short_of_memory(host_room):
     def squeeze(run):
         with contextlib.ExitStack() as stack:
             if dist.get_rank() == 1:
-                stack.enter_context(mock.patch("gradloc._engine.parking.device_room", return_value=0))
-                stack.enter_context(mock.patch("gradloc._engine.parking.host_room", return_value=host_room))
+                stack.enter_context(mock.patch("gradloc._backends.memory.device_room", return_value=0))
+                stack.enter_context(mock.patch("gradloc._backends.memory.host_room", return_value=host_room))
             yield
 
     return squeeze
@@ -194,8 +231,8 @@ def test_nothing_outlives_its_step(ranks):
                 gc.collect()
                 alive = [type(each) for each in gc.get_objects()]
                 hooks = sum(len(each._forward_hooks) + len(each._forward_pre_hooks) for each in run.model.modules())
-                state = run.actor.gradloc._watcher._memory.state_dict()
-                sizes.append((alive.count(Recording), alive.count(torch.Tensor), hooks, len(json.dumps(state))))
+                state = run.actor.gradloc._monitor.state.state_dict()
+                sizes.append((alive.count(TorchPass), alive.count(torch.Tensor), hooks, len(json.dumps(state))))
         return sizes, len(run.records())
 
     (early, late), spikes = ranks(1, train)[0]
@@ -212,7 +249,7 @@ def test_state_resumes_from_a_folder_that_only_one_node_has(ranks, tmp_path):
             first.update()
         first.actor.gradloc.save(folder)
         second.actor.gradloc.load(folder)
-        states = [run.actor.gradloc._watcher._memory.layer_clip.state_dict() for run in (first, second)]
+        states = [run.actor.gradloc._monitor.state.layer_clip.state_dict() for run in (first, second)]
         assert states[0] == states[1]
         return first.update()["gradloc/threshold"], second.update()["gradloc/threshold"]
 

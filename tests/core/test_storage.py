@@ -11,30 +11,33 @@ import pytest
 
 from gradloc import Settings
 from gradloc._cli import main
-from gradloc._diagnosis.decoding import Decoder
 from gradloc._log import Log
-from gradloc._memory import Memory
+from gradloc._record import HealthLine, Layers, Record
 from gradloc._storage import DumpFolder, read_state
 from gradloc._tools.demo.tiny_model import tiny_tokenizer
+from gradloc._watcher.decoding import Decoder
+from gradloc._watcher.state import RunState
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
-RECORD = {"global_step": 7, "epoch": 0, "mini_batch": 1, "reason": None, "norms": [math.nan, math.inf, -math.inf]}
+STEP = {"format_version": 1, "global_step": 7, "epoch": 0, "mini_batch": 1, "grad_norm": 1.0}
+RECORD = STEP | {"verdict": "diffuse", "culprits": [], "sequences": [], "inputs": []}
 
 
 def test_a_resumed_run_overwrites_no_record(tmp_path):
-    paths = [DumpFolder(tmp_path, 1).write_record(RECORD | {"run": run}) for run in range(3)]
+    layers = Layers(spike=[math.nan, math.inf, -math.inf])
+    paths = [DumpFolder(tmp_path, 1).write(Record(**RECORD, probes=run, layers=layers)) for run in range(3)]
     records = [json.loads(path.read_text(), parse_constant=pytest.fail) for path in paths]
-    assert [record["run"] for record in records] == [0, 1, 2]
-    assert records[0]["norms"] == ["nan", "inf", "-inf"]
+    assert [record["probes"] for record in records] == [0, 1, 2]
+    assert records[0]["layers"]["spike"] == ["nan", "inf", "-inf"]
     assert sorted(tmp_path.iterdir()) == sorted(paths)
 
 
 def test_a_kill_during_a_write_leaves_no_record(tmp_path):
     script = (
         "import os, signal, sys\n"
-        "from gradloc._storage import DumpFolder\n"
+        "from gradloc._record import Record\nfrom gradloc._storage import DumpFolder\n"
         "os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)\n"
-        "DumpFolder(sys.argv[1], 1).write_record(dict(global_step=1, epoch=0, mini_batch=0, reason=None))"
+        f"DumpFolder(sys.argv[1], 1).write(Record(**{RECORD}))"
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path], timeout=60).returncode == -signal.SIGKILL
     assert not list(tmp_path.glob("spike_*"))
@@ -42,7 +45,7 @@ def test_a_kill_during_a_write_leaves_no_record(tmp_path):
 
 def test_a_cut_line_in_the_health_log_does_not_spoil_the_next(tmp_path):
     (tmp_path / "health.jsonl").write_text('{"format_version":1,"glo')
-    DumpFolder(tmp_path, 1).append_health({"global_step": 2})
+    DumpFolder(tmp_path, 1).append_health(HealthLine(format_version=1, global_step=2))
     assert json.loads((tmp_path / "health.jsonl").read_text().splitlines()[1])["global_step"] == 2
 
 
@@ -56,7 +59,7 @@ def test_version_1_records_and_health_log_open(tmp_path, capsys):
 
 def test_version_1_state_opens_whole():
     state = read_state(VERSION_1)
-    memory = Memory(Settings(spike_detection=True, layer_clip=True), state["layers"]["names"])
+    memory = RunState(Settings(spike_detection=True, layer_clip=True), state["layers"]["names"])
     memory.load_state_dict(state)
     assert {"format_version": 1, **json.loads(json.dumps(memory.state_dict()))} == state
     assert state["trigger"]["history"] and memory.healthy_layers()

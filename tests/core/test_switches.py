@@ -1,8 +1,10 @@
 """Off, patched verl does without GradLoc. On, anything that would not work stops the run before training."""
 
 import dataclasses
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hydra import compose, initialize_config_dir
@@ -11,8 +13,9 @@ from support.case import Case
 from verl.workers.actor.dp_actor import DataParallelPPOActor
 from verl.workers.config.actor import load_gradloc
 
+import gradloc
 from gradloc import Settings
-from gradloc._diagnosis import advice
+from gradloc.hosts._verl_host import VerlHost
 from gradloc.hosts._verl_settings import read_settings
 
 ACTOR = "actor_rollout_ref.actor"
@@ -61,6 +64,7 @@ def test_switched_off_it_trains_where_gradloc_cannot_be_imported(ranks):
         ([f"{ACTOR}.grad_norm_threshold=-1", f"{ACTOR}.gradloc.search=fast"], "(?s)a positive number.*guided, bisect"),
         ([f"{ACTOR}.grad_norm_threshold=0"], "a positive number"),
         ([f"{ACTOR}.grad_norm_threshold=atuo"], "auto or null"),
+        ([f"{ACTOR}.spike_detection=True", "+gradloc.on_spike=drop"], "nothing reads gradloc: set actor_rollout_ref"),
         ([f"{ACTOR}.spike_detection=yes"], "True, False or null"),
         ([f"{ACTOR}.gradloc.on_spike=drop"], "needs spike detection"),
         ([f"{ACTOR}.spike_detection=True", f"+{ACTOR}.gradloc.serch=bisect"], "Did you mean search"),
@@ -99,10 +103,40 @@ def test_an_actor_subclass_without_the_hooks_is_refused(ranks, tmp_path):
     assert ranks(1, build) == [(True, None)]
 
 
-def test_all_advice_can_be_pasted(configure):
-    overrides = [advice.advice_for(key, "verl 0.7.0")["overrides"] for key in advice._TEXTS]
-    config = configure(f"{ACTOR}.spike_detection=True", *(each for group in overrides for each in group))
-    assert read_settings(config.actor_rollout_ref.actor).layer_clip
+def test_all_advice_can_be_pasted_and_is_then_no_longer_given(configure):
+    changes = [*((name, None) for name in VerlHost.SWITCHES), ("layer_clip", True), ("on_spike", "drop")]
+    changes += [("learning_rate", 3e-7), ("epochs", 2), ("kl_coefficient", 1e-4), ("bisect_budget_steps", 512)]
+    before = VerlHost("verl", Settings())
+    pasted = [each for change in changes for each in before.overrides(*change)]
+    config = configure(f"{ACTOR}.spike_detection=True", *pasted)
+    after = VerlHost("verl", read_settings(config.actor_rollout_ref.actor))
+    after.config = VerlHost.values_in(config)
+    assert [after.overrides(*change) for change in changes] == [None] * len(changes)
+
+
+def test_a_recipe_takes_its_step_from_the_checkpoint_or_says_that_it_counts(ranks, tmp_path):
+    def train(folder):
+        case = Case(Setup(rows=2))
+        run = Run(case, grad_norm_threshold=1e-3, bisect_budget_steps=0)
+        if folder:
+            run.actor.gradloc.load(folder)
+        run.update()
+        [record] = run.records()
+        return record["global_step"], record["step_is_counted"], any("no step number" in each for each in run.messages)
+
+    assert ranks(1, train, tmp_path / "global_step_200" / "actor") == [(201, False, False)]
+    assert ranks(1, train, None) == [(1, True, True)]
+
+
+def test_no_host_is_named_on_the_training_side():
+    package = Path(gradloc.__file__).parent
+    inner = [
+        path
+        for path in package.rglob("*.py")
+        if not {"hosts", "_tools", "_cli.py"} & {*path.relative_to(package).parts}
+    ]
+    assert len(inner) > 40
+    assert [path.name for path in inner if re.search(r"(?i)\b(verl|trl|vllm)\b", path.read_text())] == []
 
 
 def test_the_training_side_imports_only_torch_and_the_standard_library():

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from gradloc._backoff import Backoff
+from gradloc._detect.time_budget import TimeBudget
+from gradloc._detect.trigger import Mass, Trigger
 from gradloc._settings import Settings
-from gradloc._trigger import Mass, Trigger
 
 
 def mass(tokens=1000, active=1.0):
@@ -77,8 +77,8 @@ def test_the_history_survives_json():
 
 def test_searches_keep_to_their_share_of_time(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr("gradloc._backoff.time.monotonic", lambda: clock[0])
-    backoff, searched = Backoff(Settings(max_time_share=0.1, always_search=8)), []
+    monkeypatch.setattr("gradloc._detect.time_budget.time.monotonic", lambda: clock[0])
+    backoff, searched = TimeBudget(Settings(max_time_share=0.1, always_search=8)), []
     backoff.start()
     for _ in range(1000):
         clock[0] += 1

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from gradloc._batch import MicroBatch
-from gradloc._health import Health, groups
+from gradloc._detect import group_sums as groups
+from gradloc._detect.health import Health
 
 QUIET = {"grad_norm": 0.5, "grad_clip": 1.0, "spike": False, "action": "none"}
 OPTIONAL = [field.name for field in dataclasses.fields(MicroBatch) if field.default is None]
@@ -158,7 +159,7 @@ def test_one_response_seen_twice_is_not_a_group_without_variance():
 
 
 def test_another_process_puts_a_prompt_on_the_same_line():
-    code = "from gradloc._health.groups import _place; print(_place('a uid'))"
+    code = "from gradloc._detect.group_sums import _place; print(_place('a uid'))"
     environment = {**os.environ, "PYTHONHASHSEED": "123"}
     output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True, timeout=120)
     assert output.strip() == str(groups._place("a uid"))

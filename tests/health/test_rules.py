@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from gradloc._batch import MicroBatch
-from gradloc._health import Health
-from gradloc._health.rules import RULES
+from gradloc._detect.health import Health
+from gradloc._detect.rules import RULES
 
 TURN = 30
 ROWS, WIDTH = 64, 16

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from gradloc._batch import MicroBatch
-from gradloc._health import Health
+from gradloc._detect.health import Health
 
 RESPONSES = torch.tensor(list(itertools.product((0, 1), repeat=8)))
 CORRECT = RESPONSES.sum(1) == 5

@@ -58,7 +58,9 @@ def assert_found(train, host, tokens, search, most_probes):
     assert text["prompt"].rstrip("\ufffd") == tiny_tokenizer().decode(scene.prompts[tokens[0][0]]).rstrip("\ufffd")
 
     assert 1 <= record["probes"] == results[0].metrics[0]["gradloc/probes"] <= most_probes
-    assert [each.passes for each in results] == [normal_passes(results) + record["probes"]] * len(results)
+    assert [each.passes for each in results] == [
+        normal_passes(results) + record["probes"] + record["replay_passes"]
+    ] * len(results)
 
 
 def test_a_planted_row_is_blamed_as_a_row(train, host):
@@ -97,7 +99,10 @@ def assert_dropped(train, host, nats):
     (record,), (applied,) = results[0].records, results[0].applied
     assert (record["remedy"]["action"], culprits(results, record)) == ("dropped", scene.tokens)
     assert applied == pytest.approx(scene.fingerprint_without_faults(), rel=ROUNDING)
-    assert results[0].passes == normal_passes(results) + record["probes"] + record["remedy"]["passes"]
+    assert (
+        results[0].passes
+        == normal_passes(results) + record["probes"] + record["replay_passes"] + record["remedy"]["passes"]
+    )
     assert results[0].metrics[0]["gradloc/dropped"] == 1
 
 

@@ -6,9 +6,8 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from support.hosts.scene import GROUP, Scene, assert_weighed_right, culprits
-
 from gradloc._diagnosis.advice import _TEXTS, advice_for, missing_evidence
+from support.hosts.scene import GROUP, Scene, assert_weighed_right, culprits
 
 FSDP1, FSDP2 = "verl-0.9.1-fsdp1", "verl-0.9.1-fsdp2"
 ACTOR = "actor_rollout_ref.actor"

@@ -4,9 +4,9 @@ import json
 import math
 
 import pytest
+from gradloc._diagnosis.advice import _TEXTS, advice_for
 from support.hosts.scene import GROUP, TAU, Scene, assert_weighed_right, culprits
 
-from gradloc._diagnosis.advice import _TEXTS, advice_for
 from gradloc._settings import settings_from
 
 ONE, TWO = "trl-one-process", "trl-ddp"

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from report.made_up import blamed_token, full, write_run
 
+from gradloc._record import Advice, Culprit
 from gradloc._tools.report import excerpt, patterns, words
-from gradloc._tools.report.formats import Advice, Culprit
 from gradloc._tools.report.load import load
 
 

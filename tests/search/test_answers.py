@@ -4,7 +4,7 @@ import math
 
 import pytest
 from support import scenes
-from support.synthetic import Batch, Layout, investigate
+from support.synthetic import Batch, Layout, investigate, probe_passes
 from support.synthetic_oracle import Oracle
 
 from gradloc._search.selection import holds, select, select_tokens, size, without
@@ -24,7 +24,7 @@ def test_both_searches_agree_with_brute_force(plant):
         for guided in (True, False):
             finding, prober = investigate(batch, guided=guided)
             assert oracle.objection(finding) is None, (seed, guided)
-            assert finding.complete and finding.passes == prober.passes
+            assert finding.reason is None and probe_passes(finding) == prober.passes
 
 
 @pytest.mark.parametrize(
@@ -47,8 +47,9 @@ def test_any_budget_is_kept_and_only_what_a_probe_confirmed_is_blamed(plant):
             scenes.LIES[seed % len(scenes.LIES)](batch)
         finding, prober = investigate(batch, guided=seed % 4 > 0, budget=budget)
         oracle = Oracle(batch)
-        assert finding.passes == prober.passes <= budget, seed
-        assert finding.complete or not finding.explained
+        assert probe_passes(finding) == prober.passes <= budget, seed
+        assert budget or not (prober.sweeps or prober.replays)
+        assert finding.reason is None or not finding.explained
         assert (finding.verdict in ("tokens", "sequence", "input")) == bool(finding.blamed)
         for token in finding.culprits:
             assert select_tokens([token]) in prober.probed, seed
@@ -56,7 +57,8 @@ def test_any_budget_is_kept_and_only_what_a_probe_confirmed_is_blamed(plant):
         for row in finding.sequences:
             assert any(without(each, (batch.span(row),)) == () for each in prober.probed), seed
         blamed = [token for span in finding.blamed for token in range(*span)]
-        assert not blamed or oracle.share(blamed) > 0.49, seed
+        assert not blamed or oracle.remainder(blamed) < oracle.norm, seed
+        assert not finding.explained or oracle.share(blamed) > 0.49, seed
         assert not finding.explained or oracle.remainder(blamed) < 1.02 * batch.limit, seed
 
 
@@ -64,7 +66,7 @@ def test_a_budget_that_ends_among_the_culprits_keeps_the_confirmed_ones():
     batch = Batch(Layout(4, 2, 2, 100), seed=0)
     largest = [batch.weigh_token(multiple) for multiple in (25, 3, 3, 3)][0]
     finding, _ = investigate(batch, budget=2)
-    assert (finding.verdict, finding.complete) == ("tokens", False)
+    assert (finding.verdict, finding.reason) == ("tokens", "budget")
     assert largest in finding.culprits
 
 
@@ -74,7 +76,16 @@ def test_rounding_does_not_pile_up_over_culprits_of_very_different_sizes():
         planted = [batch.weigh_token(2000), batch.hide_token(100), batch.hide_token(3)]
         finding, _ = investigate(batch)
         assert set(finding.culprits) == set(planted), seed
-        assert finding.remainder == pytest.approx(Oracle(batch).remainder(planted), abs=0.15 * batch.limit)
+        assert finding.remainder.norm == pytest.approx(Oracle(batch).remainder(planted), abs=0.15 * batch.limit)
+
+
+@pytest.mark.parametrize("guided", [True, False])
+def test_passes_that_differ_by_two_percent_do_not_turn_a_culprit_diffuse(guided):
+    for seed in range(SEEDS):
+        batch = Batch(Layout(4, 2, 2, 100), seed)
+        batch.noise, planted = 0.02, batch.weigh_token(scenes.between(batch, 20, 2000))
+        finding, _ = investigate(batch, guided=guided)
+        assert (list(finding.culprits), finding.remainder_verdict) == ([planted], "quiet"), seed
 
 
 def test_a_token_that_is_not_needed_is_not_blamed():

@@ -30,7 +30,7 @@ from verl.utils.ulysses import set_ulysses_sequence_parallel_group
 from verl.workers.actor import dp_actor
 from verl.workers.config import FSDPActorConfig, FSDPEngineConfig, PolicyLossConfig
 
-from gradloc._engine.gradients import local
+from gradloc._backends.parking import local
 from gradloc._tools.demo.cpu_attention import install_attention, install_padding
 from gradloc._tools.demo.tiny_model import tiny_model, tiny_tokenizer
 from gradloc._tools.patching.copy import installed_verl

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from gradloc._engine.gradients import local
+from gradloc._backends.parking import local
 from support.case import MARK
 
 
@@ -195,6 +195,34 @@ def hidden_token(case, factor=1000.0):
     place = (row, case.setup.prompt + position - 1)
     _mark(case, [place], lambda model: _amplify_at_mark(model, model.lm_head, factor))
     return Expected("tokens", None, tokens=((row, position),))
+
+
+def steep_tokens(case, count=5, factor=1000.0):
+    """At a few positions the logits are the same, but far steeper in the output layer's weights.
+
+    The forward pass really has that slope. Neither the tokens' weights nor the signal at the embedding show it.
+    """
+    tokens = [
+        (row, case.unsure_position(row)) for row in case.random.sample(range(len(case.batch["input_ids"])), count)
+    ]
+
+    def steepen(model):
+        start, seen = model.lm_head.weight.detach().clone(), {}
+        model.lm_head.register_forward_pre_hook(lambda _, args: seen.update(hidden=args[0].detach()))
+
+        def change(logits, marked):
+            moved = torch.nn.functional.linear(seen["hidden"], model.lm_head.weight - start.to(model.lm_head.weight))
+            return logits + marked * factor * moved
+
+        _at_mark(model, model.lm_head, change)
+
+    _mark(case, [(row, case.setup.prompt + position - 1) for row, position in tokens], steepen)
+    return Expected("tokens", None, tokens=tuple(tokens))
+
+
+def culprit_in_a_collapse(case):
+    case.batch["advantages"] *= 20
+    return token_mismatch(case, 12)
 
 
 def short_response(case):

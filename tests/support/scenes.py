@@ -85,6 +85,12 @@ def diffuse_alike(batch):
     batch.weigh_everything(between(batch, 1.1, 100), alike=True)
 
 
+def culprit_in_a_collapse(batch):
+    """One token holds nearly all of the share, and the rest is over the limit too."""
+    batch.weigh_everything(between(batch, 1.5, 20))
+    return [batch.random.choice([batch.weigh_token, batch.hide_token])(between(batch, 50, 5000))]
+
+
 def too_many_culprits(batch):
     for _ in range(40):
         batch.weigh_token(between(batch, 1, 3))
@@ -93,6 +99,7 @@ def too_many_culprits(batch):
 SPIKES = [
     *(one_culprit, several_culprits, small_culprits, small_behind_large, culprit_beside_cancelling_pair),
     *(hidden_culprit, hidden_culprits, one_row, several_rows, diffuse, diffuse_alike, too_many_culprits),
+    culprit_in_a_collapse,
 ]
 
 
@@ -116,10 +123,4 @@ def decoys(batch):
         batch.prior[batch.any_token()] = largest * between(batch, 2, 20)
 
 
-def wrong_running_norms(batch):
-    """With a prior that shows nothing, so that the running norms are all there is to go by."""
-    flat(batch)
-    batch.reorder_growth = lambda growth: growth[1:] + growth[:1]
-
-
-LIES = [shuffled, inverted, flat, decoys, wrong_running_norms]
+LIES = [shuffled, inverted, flat, decoys]

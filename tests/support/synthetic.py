@@ -9,17 +9,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradloc._search.census import Candidate, Census, Row, Signal
-from gradloc._search.ledger import Question
+from gradloc._search.census import Census, Ranked, Ranking, Row, Signal
 from gradloc._search.probe import Measure
-from gradloc._search.run import search
+from gradloc._search.run import find
 from gradloc._search.selection import select, without
+from gradloc._search.state import Question, Search
 
 MOST_CULPRITS, MOST_SEQUENCES = 16, 4
 _OVERLAP, _SHARED, _AXES = 0.2, 8, 8  # unrelated tokens then have cosines of about 0.07
 _DIRECTIONS = 64
 _PRIOR_ERROR = 0.35  # the deviation of log(norm / prior)
-_BF16_ERROR, _BF16_RESOLUTION, _FP32_RESOLUTION = 3e-3, 4e-3, 2e-6
+_BF16_ERROR, _BF16_ROUNDING, _FP32_ROUNDING = 3e-3, 4e-3, 2e-6
+_SWEEP_ERROR = 0.05  # of each share, in 16 bits
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Batch:
         self.bad_inputs = {}  # by row: a position, a direction, and what each token sends through it
         self.amplified = {}  # by row: a token that the prior does not show
         self.glitch = 0.0
-        self.reorder_growth = lambda growth: growth
+        self.noise = _BF16_ERROR if bf16 else 0.0
 
     def shared_sum(self, start, stop):
         sums = np.bincount(self.direction[start:stop], self.shared[start:stop], len(self.directions))
@@ -96,7 +97,6 @@ class Batch:
         amplified, token = dict(self.amplified), self.hide_token(multiple)
         self.amplified = amplified
         self.prior[token] = multiple * self.limit / self.jacobian[token]
-        self.loads[self.row_of(token)] = max(self.loads[self.row_of(token)], self.prior[token])
         return token
 
     def weigh_row(self, multiple, row=None):
@@ -145,39 +145,48 @@ class Prober:
 
     def __init__(self, batch):
         self._batch, self._noise = batch, np.random.default_rng(0)
-        self.resolution = _BF16_RESOLUTION if batch.bf16 else _FP32_RESOLUTION
+        self.rounding = _BF16_ROUNDING if batch.bf16 else _FP32_ROUNDING
         self._row_own = np.add.reduceat(batch.own**2, batch.edges[:-1])
         self._row_shared = np.array([batch.shared_sum(*batch.span(row)) for row in range(len(batch.loads))])
         self._everything = ((0, batch.size),)
-        self._gone, self._stray = (), batch.glitch**2  # what the reference lacks, and what it holds of no token
+        self._gone, self._stray = (), batch.glitch**2  # what the remainder lacks, and what it holds of no token
         self._spike = self._reference = self._gradient(self._everything)
         self.norm = math.sqrt(self._square(self._spike) + self._stray)
-        self._held, self._next = (), None
-        self.passes, self.probed = 0, []
+        self._next = None
+        self.passes, self.replays, self.sweeps, self.probed = 0, 0, 0, []
         self.census = self._take_census()
 
-    def cost(self, selection, blocked=None):
-        rest = without(selection, self._held)
-        builds = rest and not blocked and not without(self._held, selection)
-        return len(self.census.touched(rest if builds else selection))
-
     def probe(self, selection, blocked=None):
-        self.passes += self.cost(selection, blocked)
+        self.passes += len(self.census.touched(selection))
         self.probed.append(selection)
-        self._held = () if blocked else selection
         measure, stray = self._measure(selection, blocked or {})
-        subtractable = not blocked and without(selection, self._gone) == selection
-        self._next = (select(self._gone + selection), stray) if subtractable else None
+        self._next = select(self._gone + selection), stray
         return measure
 
-    def replay(self, removed):
-        self.passes += len(self.census.micro_batches)
-        self._held, self._next = (), (removed, 0.0)
-        return self._measure(without(self._everything, removed), {})[0]
-
-    def rebase(self):
-        (self._gone, self._stray), self._held, self._next = self._next, (), None
+    def take_out(self):
+        self._gone, self._stray = self._next
         self._reference = self._gradient(without(self._everything, self._gone))
+
+    def replay(self, removed):
+        self.replays += 1
+        measure = self._measure(without(self._everything, removed), {})[0]
+        self._next = removed, 0.0
+        self.take_out()
+        return measure
+
+    def noise(self, selection):
+        return self._batch.noise
+
+    def sweep(self, left_out, *, behind):
+        batch, self.sweeps = self._batch, self.sweeps + 1
+        gradient, stray = (self._reference, self._stray) if behind else (self._spike, batch.glitch**2)
+        shares = batch.own**2 + batch.shared * (batch.directions @ gradient[1])[batch.direction]
+        for row, (_, axis, sent) in batch.bad_inputs.items():
+            shares[slice(*batch.span(row))] += sent * (batch.directions[axis] @ gradient[1])
+        for span in left_out:
+            shares[slice(*span)] = 0
+        shares *= 1 + _SWEEP_ERROR * batch.bf16 * self._noise.standard_normal(batch.size)
+        return self._rank(shares / (self._square(gradient) + stray))
 
     def inspect(self, micro_batch):
         raise AssertionError("this batch is finite")
@@ -186,9 +195,9 @@ class Prober:
         own, shared = self._gradient(selection, blocked)
         norm = math.sqrt(self._square((own, shared)))
         reference = self._square(self._reference) + self._stray
-        error = _BF16_ERROR if self._batch.bf16 else 0.0
+        error = self._batch.noise
         jitter = 1 + error * self._noise.standard_normal()
-        stray = self._stray + error**2 * reference
+        stray = self._stray + (error * norm) ** 2
         others = self._gradient(without(self._everything, select(self._gone + selection)))
         measure = Measure(
             norm=norm * jitter,
@@ -220,38 +229,37 @@ class Prober:
                     shared += batch.directions[axis] * sent[max(start - offset, 0) : max(stop - offset, 0)].sum()
         return float(own), shared
 
-    def _take_census(self):
+    def _rank(self, shares):
         batch, layout = self._batch, self._batch.layout
         numbers = np.arange(len(batch.loads)).reshape(layout.micro_batches, layout.ranks, layout.rows)
         chosen = []
         for rank in range(layout.ranks):
             tokens = np.concatenate([np.arange(*batch.edges[[rows[0], rows[-1] + 1]]) for rows in numbers[:, rank]])
             most = min(3 * MOST_CULPRITS, len(tokens))
-            chosen += tokens[np.argpartition(-batch.prior[tokens], most - 1)[:most]].tolist()
+            chosen += tokens[np.argpartition(-abs(shares[tokens]), most - 1)[:most]].tolist()
         twins = dict(map(reversed, batch.twins))
-        candidates = [
-            Candidate(token, float(batch.prior[token]) * (-1 if token in twins else 1), 1.0, twins.get(token, token))
-            for token in sorted(chosen, key=batch.prior.__getitem__, reverse=True)
+        tokens = [
+            Ranked(token, float(shares[token]), 1.0, -1 if token in twins else 1, twins.get(token, token))
+            for token in sorted(chosen, key=shares.__getitem__, reverse=True)
         ]
-        small = batch.prior**2
-        small[chosen] = 0
-        small = np.add.reduceat(small, batch.edges[:-1])
+        shares[chosen] = 0
+        return Ranking(tokens=tokens, rows=np.add.reduceat(shares, batch.edges[:-1]).tolist())
+
+    def _take_census(self):
+        batch, layout = self._batch, self._batch.layout
+        numbers = np.arange(len(batch.loads)).reshape(layout.micro_batches, layout.ranks, layout.rows)
         rows = [
             Row(
                 micro_batch=micro_batch,
                 rank=rank,
                 row=micro_batch * layout.rows + row,
                 span=batch.span(index),
-                prior_sq=float(small[index]),
-                load=float(batch.loads[index]),
                 signal=self._signal(int(index)) if batch.signal else None,
             )
             for (micro_batch, rank, row), index in np.ndenumerate(numbers)
         ]
-        totals = [self._square(self._gradient(((0, batch.span(last)[1]),))) for last in numbers[:, -1, -1]]
-        totals[-1] += batch.glitch**2
-        growth = batch.reorder_growth(np.diff([0.0, *totals]).tolist())
-        return Census(rows=rows, candidates=candidates, bad_tokens=[], growth=growth)
+        spans = [(batch.span(each[0, 0])[0], batch.span(each[-1, -1])[1]) for each in numbers]
+        return Census(rows=rows, micro_batches=spans, estimate=self._rank(batch.prior**2), bad_tokens=[])
 
     def _signal(self, row):
         batch = self._batch
@@ -259,18 +267,18 @@ class Prober:
         blur = math.exp(_PRIOR_ERROR * self._noise.standard_normal())
         energy = blur * self._row_own[row]
         peak = int(batch.own[start:stop].argmax())
-        calm = energy - blur * batch.own[start + peak] ** 2 / 2
+        calm = energy - blur * batch.own[start + peak] ** 2
         if row in batch.bad_inputs:
             peak, _, sent = batch.bad_inputs[row]
             energy += blur * sent.sum() ** 2
         elif row not in batch.amplified and peak + start not in batch.planted:
             peak = int(self._noise.integers(stop - start))  # the signal ranks ordinary tokens poorly
-        return Signal(energy=energy, calm_energy=calm, token_id=row, suspects=((peak,),), loss_token=peak)
+        return Signal(energy=energy, calm_energy=calm, source_id=row, sources=(peak,), strong=(peak,), loss_token=peak)
 
 
-def investigate(batch, *, guided=True, budget=1000, prober=None):
+def investigate(batch, *, guided=True, budget=1000):
     """Run the real search on a batch. Returns its finding and the prober."""
-    prober = prober or Prober(batch)
+    prober = Prober(batch)
     question = Question(
         norm=prober.norm,
         limit=batch.limit,
@@ -280,4 +288,8 @@ def investigate(batch, *, guided=True, budget=1000, prober=None):
         max_sequences=MOST_SEQUENCES,
         guided=guided,
     )
-    return search(question, prober.census, prober), prober
+    return find(Search(question, prober.census, prober)), prober
+
+
+def probe_passes(finding):
+    return sum(step.passes for step in finding.path if step.level not in ("remainder", "noise"))

@@ -9,6 +9,7 @@ from support.case import Case
 from support.faults import Expected
 from support.oracle import Oracle
 
+PASSES = ("probes", "replay_passes", "sweep_passes")
 HEADROOM = 4
 """The threshold, as a multiple of the healthy batch's level."""
 
@@ -23,6 +24,7 @@ class Trial:
     extra_passes: int
     micro_batches: int
     identical: bool | None = None
+    profile_total: float | None = None
     oracle: dict = field(default_factory=dict)
 
     @property
@@ -50,7 +52,8 @@ def blamed_in(case, records):
     )
 
 
-def trial(setup, fault, settings=None, *, updates=1, against_stock=True):
+def trial(setup, fault, settings=None, *, updates=1, against_stock=True, then_healthy=False):
+    """With `then_healthy`, the updates after the first are on the batch without its fault."""
     case, expected, tau = planted(setup, fault)
     run = Run(case, **{"grad_norm_threshold": tau, **(settings or {})})
     metrics = run.update()
@@ -58,11 +61,12 @@ def trial(setup, fault, settings=None, *, updates=1, against_stock=True):
     normal = len(metrics["rollout_corr/kl"]) if "rollout_corr/kl" in metrics else setup.rows // setup.micro
     result = Trial(expected, blamed_in(case, records), records, metrics, run.messages, passes - normal, normal)
     if against_stock:
-        for _ in range(updates - 1):
-            run.update()
+        later = [Case(setup) if then_healthy else case] * (updates - 1)
+        for each in later:
+            result.profile_total = run.update(each).get("gradloc/profile/total")
         ours, stock = run.state(), Run(case, stock=True)
-        for _ in range(updates):
-            stock.update()
+        for each in [case, *later]:
+            stock.update(each)
         result.identical = ours == stock.state()
     if records and records[0]["verdict"] in ("tokens", "sequence", "input") and records[0]["cause"] != "nonfinite":
         result.oracle = _second_opinion(case, records[0], result.found)
@@ -100,7 +104,9 @@ def assert_right(result, *, tolerance=1e-3, norm_tolerance=1e-4):
     assert set(found.inputs) == set(expected.inputs)
     assert expected.cause in (None, found.cause)
     assert result.identical is not False
-    assert result.extra_passes == sum(record["probes"] for record in result.records) == result.metrics["gradloc/probes"]
+    counted = {name: sum(record[name] for record in result.records) for name in PASSES}
+    assert counted == {name: result.metrics[f"gradloc/{name}"] for name in PASSES}
+    assert result.extra_passes == sum(counted.values())
     verl_norms = result.metrics["actor/grad_norm"]
     ours = result.metrics["gradloc/grad_norm"]
     assert (
@@ -117,8 +123,9 @@ def assert_right(result, *, tolerance=1e-3, norm_tolerance=1e-4):
         )
         assert [each["share"] for each in record["culprits"]] == pytest.approx(oracle["shares"], abs=tolerance)
         assert 1 - record["unexplained_share"] == pytest.approx(oracle["share"], abs=tolerance)
-        # A subtracted remainder carries the spike's rounding error, which the search holds under 15% of the limit.
+        # A subtracted remainder carries the spike's rounding error, which must stay small against the limit.
         slack = min(tolerance * record["grad_norm"], 0.15 * record["norm_threshold"])
         assert record["remainder_norm"] == pytest.approx(oracle["remainder_norm"], abs=slack)
-        assert oracle["share"] >= 0.5 and oracle["remainder_norm"] <= oracle["norm_threshold"]
+        quiet = oracle["remainder_norm"] <= oracle["norm_threshold"]
+        assert oracle["share"] >= 0.5 and record["remainder_verdict"] == ("quiet" if quiet else "diffuse")
         assert all(norm > record["threshold"] for norm in oracle["token_grad_norms"])

@@ -1,4 +1,4 @@
-"""The search for a spike's culprits. It sees a census and a prober, and nothing of torch or of ranks.
+"""From a spike to a verdict: guess, sweep, confirm, take out, and go on with the remainder.
 
-Every rank runs it on the same numbers, so every rank takes the same branches.
+It sees only a census and a prober, and needs no torch. Every rank runs it on the same numbers.
 """

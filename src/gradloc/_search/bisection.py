@@ -1,19 +1,61 @@
-"""Follow the larger share: micro-batch, rank, row, token. Shares add up, so one probe answers for both halves."""
+"""The published search: follow the larger share through micro-batch, rank, row and token, with no estimate.
 
-import math
-from statistics import fmean
+Shares add up, so one probe answers for both halves.
+"""
 
-from gradloc._search.census import Census
-from gradloc._search.ledger import Ledger
-from gradloc._search.selection import Span, holds, select, size, without
+from collections.abc import Callable
 
-# A spike replays if the micro-batches, run again, hold this part of it.
-_REPLAYED = 2 / 3
-_MARGIN = 1.5
+from gradloc._search.census import FAR, Census
+from gradloc._search.probe import TOTAL_TOLERANCE
+from gradloc._search.ranking import is_guilty
+from gradloc._search.selection import Span, holds, size, without
+from gradloc._search.state import NotReproducible, Search
 
 
-class NotReproducible(Exception):
-    """The micro-batches, run again, do not add up to the spike."""
+def bisect(search: Search) -> None:
+    """Take out the heaviest token or row, one at a time, while as many as there is room for could explain the spike."""
+    census = search.census
+    while not search.settle():
+        least = 1 / (2 * max(search.room("token"), 1))  # the smallest part of which that many make half
+        span, part = _heaviest_micro_batch(search)
+        row, row_part = _narrow(search, span, part, least, lambda a, b: census.row_of(a) == census.row_of(b))
+        token, part = _narrow(search, row, row_part, max(least, row_part / FAR), lambda a, b: a == b)
+        if row_part < least:
+            return
+        suspects = [search.token(token[0])] if size([token]) == 1 and part >= row_part / FAR else []
+        if row_part >= 1 / (search.room("row") + 1):  # or else not even all of them would outweigh the rest
+            suspects.append(search.row(census.row_of(row[0])))
+        for suspect in suspects:
+            fresh = suspect.selection and not holds(search.left_out, suspect.selection[0][0])
+            if fresh and search.room(suspect.kind) and is_guilty(search, suspect, search.probe(suspect.selection)):
+                search.take_out(suspect)
+                break
+        else:
+            return
+
+
+def faulty_rank(search: Search) -> int | None:
+    """A rank that makes far more of its cotangents than the others do, in two sets of rows that have none in common."""
+    census = search.census
+    ranks = {row.rank for row in census.rows}
+    if len(ranks) < 2:
+        return None
+    span, part = _heaviest_micro_batch(search)
+    span, _ = _narrow(search, span, part, 0, lambda a, b: _rank_of(census, a) == _rank_of(census, b))
+    rank = _rank_of(census, span[0])
+    own: list[int] = []
+    others: list[int] = []
+    for index, row in enumerate(census.rows):
+        if census.row_estimates[index] > 0 and search.row(index).selection == (row.span,):
+            (own if row.rank == rank else others).append(index)
+    if len(own) < 2 or not others:
+        return None
+
+    def gain(index: int) -> float:
+        return search.probe((census.rows[index].span,)).norm / census.row_estimates[index] ** 0.5
+
+    usual = gain(others[0])
+    return rank if all(gain(index) > FAR * usual for index in (own[0], own[-1])) else None
 
 
 def split(census: Census, span: Span) -> tuple[Span, Span]:
@@ -27,88 +69,34 @@ def split(census: Census, span: Span) -> tuple[Span, Span]:
     return (start, cut), (cut, stop)
 
 
-def part_of(ledger: Ledger, span: Span) -> float:
-    """The part of the reference that a span's unblamed tokens hold.
-
-    Culprits are subtracted afterwards rather than masked, so that the probes of one descent serve the next.
-    """
-    masked = select(ledger.gone + ledger.cleared + ledger.blamed_rows)
-    selection = without([span], masked)
-    inside = (measure.part for token, measure in ledger.culprits.items() if holds(selection, token))
-    return ledger.measure(selection).part - sum(inside)
+def _rank_of(census: Census, token: int) -> int:
+    return census.rows[census.row_of(token)].rank
 
 
-def open_part(ledger: Ledger) -> float:
-    """The part of the reference that is not blamed yet."""
-    return 1 - ledger.measure(ledger.fresh).part
+def _part(search: Search, span: Span) -> float:
+    return search.probe(without([span], search.left_out)).part
 
 
-def least_useful_part(ledger: Ledger, part: float, room: int) -> float:
-    """What the largest of `room` items must hold to bring this part of the reference under the limit, less a margin."""
-    return (part - (ledger.allowed / ledger.reference) ** 2) / (_MARGIN * room)
-
-
-def heaviest_micro_batch(ledger: Ledger, *, to_row: bool = False) -> tuple[Span, float]:
-    """Once the search is on track, any micro-batch that cannot stay as it is will do."""
-    census, total = ledger.census, open_part(ledger)
-    spans = census.micro_batches
-    # With a single one, the first probe of the descent can also show that the spike replays.
-    if len(spans) == 1 and size(spans) > 1 and part_of(ledger, split(census, spans[0])[0]) > _REPLAYED * total / 2:
-        return spans[0], total
-
-    spoilt = census.touched(ledger.blamed)
-    order = [*spoilt, *(index for index in range(len(spans)) if index not in spoilt)]
-    known = [index for index in order[len(spoilt) :] if math.isfinite(census.growth[index])]
-    if ledger.question.guided and known:
-        first = max(known, key=census.growth.__getitem__)
-        if not spoilt and _vouches(ledger, spans[first], census.growth[first]):
-            return spans[first], part_of(ledger, spans[first])
-        order.sort(key=lambda index: index != first)
-
-    parts: dict[int, float] = {}
-    for index in order:
-        parts[index] = part_of(ledger, spans[index])
-        if _on_track(ledger, to_row) and _must_shrink(ledger, parts[index]) and parts[index] > total / len(spans):
-            return spans[index], parts[index]
-        if len(parts) < len(spans) and max(parts.values()) >= total - sum(parts.values()):
+def _heaviest_micro_batch(search: Search) -> tuple[Span, float]:
+    parts: dict[Span, float] = {}
+    for span in search.census.micro_batches:
+        parts[span] = _part(search, span)
+        if max(parts.values()) >= 1 - sum(parts.values()) and max(parts.values()) > TOTAL_TOLERANCE:
             break
-    # A replayed reference reproduces by construction.
-    if len(parts) == len(spans) and not ledger.gone and sum(parts.values()) + 1 - total < _REPLAYED:
+    else:
+        if sum(parts.values()) < 1 - TOTAL_TOLERANCE:
+            search.replay()  # it raises, unless the rest lies in outputs that belong to no token
+    if not any(start < stop for start, stop in parts):
         raise NotReproducible
-    heaviest = max(parts, key=parts.__getitem__)
-    return spans[heaviest], parts[heaviest]
+    return max(((span, part) for span, part in parts.items() if span[0] < span[1]), key=lambda pair: pair[1])
 
 
-def _on_track(ledger: Ledger, to_row: bool) -> bool:
-    """Whether more of what is already blamed could explain the spike. A lighter item is then worth finding too."""
-    if to_row or not ledger.culprits:
-        return bool(ledger.blamed_rows)
-    sizes = [measure.norm**2 for measure in ledger.culprits.values()]
-    return fmean(sizes) * ledger.room > ledger.remainder**2 - ledger.allowed**2
-
-
-def _must_shrink(ledger: Ledger, part: float) -> bool:
-    return part > 2 * (ledger.allowed / ledger.reference) ** 2
-
-
-def _vouches(ledger: Ledger, span: Span, growth: float) -> bool:
-    """A probe that agrees with the running norms vouches for what they say of the other micro-batches."""
-    measure, count = ledger.measure(without([span], ledger.cleared)), len(ledger.census.growth)
-    # A micro-batch adds its own square, and twice its overlap with the earlier ones: none, or all the others.
-    own = (measure.norm / ledger.reference) ** 2
-    least, most = sorted([own, 2 * measure.part - own])
-    return max(own, measure.part) * count > _REPLAYED and least / 2 <= growth / ledger.reference**2 <= most * 2
-
-
-def descend(ledger: Ledger, span: Span, part: float, room: int, *, to_row: bool = False) -> tuple[int, float] | None:
-    """The heaviest token, or a token of the heaviest row, and its part. None if it is too light for `room` to do."""
-    census, floor = ledger.census, least_useful_part(ledger, open_part(ledger), room)
-    if _on_track(ledger, to_row) and _must_shrink(ledger, part):
-        floor = least_useful_part(ledger, part, room)
-    while part > max(floor, 0):
-        if span[1] - span[0] == 1 or (to_row and census.row_of(span[0]) == census.row_of(span[1] - 1)):
-            return span[0], part
-        left, right = split(census, span)
-        left_part = part_of(ledger, left)
+def _narrow(
+    search: Search, span: Span, part: float, least: float, alike: Callable[[int, int], bool]
+) -> tuple[Span, float]:
+    """Halve until the first and last token are `alike`, or the part is under `least`."""
+    while part >= least and not alike(span[0], span[1] - 1):
+        left, right = split(search.census, span)
+        left_part = _part(search, left)
         span, part = (left, left_part) if left_part >= part - left_part else (right, part - left_part)
-    return None
+    return span, part

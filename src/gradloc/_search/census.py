@@ -1,6 +1,6 @@
 """What the normal pass tells about a spike: a few numbers for each row, and each rank's largest tokens.
 
-A token's prior is `|cotangent| * (1 - probability)`, which is close to proportional to its gradient's norm. An input
+A token's estimate is `|cotangent| * (1 - probability)`, which is roughly proportional to its gradient's norm. An input
 position's signal is the norm of the gradient that reached its embedding.
 """
 
@@ -10,15 +10,23 @@ from functools import cached_property
 
 from gradloc._search.selection import Selection, Span
 
+FAR = 4.0
+"""One norm is far above another from this multiple up. The model alone turns equal estimates into norms that differ by
+up to about 3."""
+
+TOKENS_IN_A_ROW = 3
+"""This many bad tokens in one row are still blamed one by one, however short it is."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Signal:
     """One row's input signal."""
 
     energy: float  # squared, summed over positions
-    calm_energy: float  # the same, without the first suspects
-    token_id: int  # at the strongest position
-    suspects: tuple[tuple[int, ...], ...]  # sets of positions at which the signal may explode, likeliest first
+    calm_energy: float  # the same, without the strong positions
+    source_id: int  # the token at the last strong position
+    sources: tuple[int, ...]  # the strong positions of that token
+    strong: tuple[int, ...]  # all strong positions
     loss_token: int | None  # the token that the last strong position predicts, counted from the row's first
 
 
@@ -28,38 +36,54 @@ class Row:
     rank: int
     row: int
     span: Span
-    prior_sq: float  # sum of squared priors, without the candidates', which could swamp it
-    load: float = 0.0  # the largest |cotangent| / weight
     signal: Signal | None = None
     bad_tokens: int = 0  # how many cotangents are not finite
     bad_output: bool = False  # whether the model's own output is not finite
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Ranked:
     token: int
-    prior: float  # signed like the cotangent
-    weight: float
-    prefix: int  # a hash of the text up to and with this token: equal prefixes have parallel gradients
+    share: float
+    weight: float  # its aggregation weight
+    sign: int = 1  # of its cotangent
+    prefix: int = 0  # a hash of the text up to and with this token: equal prefixes have parallel gradients
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranking:
+    """Shares, as a sweep measured them or as squared estimates."""
+
+    tokens: list[Ranked]  # each rank's largest, largest first
+    rows: list[float]  # for each row, the sum over its other tokens
+    auxiliary: float = 0.0  # the share of the outputs that belong to no token
+
+    @property
+    def total(self) -> float:
+        return sum(each.share for each in self.tokens) + sum(self.rows) + self.auxiliary
 
 
 @dataclass(frozen=True, kw_only=True)
 class Census:
-    rows: list[Row]  # in the order of their tokens
-    candidates: list[Candidate]  # largest prior first
-    bad_tokens: list[int]  # each rank's first few tokens whose cotangent is not finite
-    growth: list[float]  # what each micro-batch added to the accumulated gradient's squared norm
+    """The same on every rank."""
 
-    @cached_property
-    def micro_batches(self) -> list[Span]:
-        spans: dict[int, Span] = {}
-        for row in self.rows:
-            spans[row.micro_batch] = (spans.get(row.micro_batch, row.span)[0], row.span[1])
-        return list(spans.values())
+    rows: list[Row]  # in the order of their tokens
+    micro_batches: list[Span]
+    estimate: Ranking
+    bad_tokens: list[int]  # each rank's first few tokens whose cotangent is not finite
+    bad_weights: bool = False  # whether an aggregation weight is not finite
 
     @cached_property
     def _stops(self) -> list[int]:
         return [row.span[1] for row in self.rows]
+
+    @cached_property
+    def row_estimates(self) -> list[float]:
+        """Each row's summed squared estimates."""
+        sums = list(self.estimate.rows)
+        for each in self.estimate.tokens:
+            sums[self.row_of(each.token)] += each.share
+        return sums
 
     def row_of(self, token: int) -> int:
         """The index in `rows` of the row that holds a token."""

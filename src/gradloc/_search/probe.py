@@ -4,15 +4,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from gradloc._search.census import Ranking
 from gradloc._search.selection import Selection
 
 Inputs = Mapping[int, tuple[int, ...]]
 """Positions in `input_ids`, by index in `Census.rows`."""
 
+TOTAL_TOLERANCE = 0.25
+"""How far from 1 a sweep's shares may add up. Sound sweeps in 16 bits stay within about 0.1."""
+
+
+class NotTheRecordedPass(Exception):
+    """A micro-batch, run again, had other inputs or outputs than the first time."""
+
+    def __init__(self) -> None:
+        super().__init__("`forward`, called again, does not repeat its micro-batch; bind it with functools.partial")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Measure:
-    """The gradient G_S of a set of tokens, against the spike G and the reference R. R is G until a rebase."""
+    """The gradient G_S of a set of tokens, against the spike G and the remainder R. R is G until something is out."""
 
     norm: float
     share: float  # <G_S, G> / |G|^2
@@ -23,26 +34,39 @@ class Measure:
     distance_layers: tuple[float, ...] = ()
 
 
-class Prober(Protocol):
-    resolution: float
-    """The rounding error of `Measure.distance`, as a fraction of |R|."""
+@dataclass(frozen=True, order=True)
+class FirstBad:
+    """Where a row's values stop being finite. The layer is None if no hook saw it."""
 
-    def cost(self, selection: Selection, blocked: Inputs | None = None) -> int:
-        """How many model passes `probe` would take now."""
+    layer: str | None
+    direction: str  # forward or backward
+
+
+class Prober(Protocol):
+    rounding: float
+    """The error that rounding alone puts on a probe, as a fraction of its norm."""
 
     def probe(self, selection: Selection, blocked: Inputs | None = None) -> Measure:
-        """Measure these tokens' gradient, with no backward signal passing the `blocked` positions."""
+        """Measure these tokens' gradient, with no backward signal passing the `blocked` positions.
+
+        It takes one pass for each micro-batch that holds any of them.
+        """
+
+    def take_out(self) -> None:
+        """Subtract the last probe from the remainder."""
 
     def replay(self, removed: Selection) -> Measure:
-        """Measure the gradient of everything else, in one pass for each micro-batch."""
+        """Compute the gradient of everything else anew, in one pass for each micro-batch. It becomes the remainder."""
 
-    def rebase(self) -> None:
-        """Make the remainder the reference: the last replay, or the reference less the last probe."""
+    def noise(self, selection: Selection) -> float:
+        """A probe's error as a fraction of its norm, from two probes of the same tokens."""
 
-    def inspect(self, micro_batch: int) -> dict[int, str | None] | None:
-        """Probe no token at all, in one pass.
+    def sweep(self, left_out: Selection, *, behind: bool) -> Ranking:
+        """Every other token's share of the spike or, `behind` what is taken out, of the remainder."""
+
+    def inspect(self, micro_batch: int, selection: Selection) -> dict[int, FirstBad] | None:
+        """Probe in one pass, watching every layer.
 
         Returns:
-            None if the result is finite, as it should be. Otherwise the rows whose activations are not finite, each
-            with its first bad layer if the forward pass shows one.
+            None if the result is finite. Otherwise the rows in which values that are not finite begin.
         """

@@ -1,99 +1,151 @@
 """One search, from a spike to a verdict."""
 
 import math
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
-from gradloc._search.bisection import NotReproducible
-from gradloc._search.census import Census
-from gradloc._search.ledger import BudgetSpent, Ledger, Question, Step
+from gradloc._record import PathStep
+from gradloc._search.bisection import bisect, faulty_rank
+from gradloc._search.census import FAR
+from gradloc._search.guesses import clear_twins, follow_signal
 from gradloc._search.nonfinite import Inconclusive, clear_nonfinite
-from gradloc._search.probe import Inputs, Measure, Prober
-from gradloc._search.rows import blame_inputs, blame_rows, rows_stand_out
-from gradloc._search.selection import Selection
-from gradloc._search.tokens import acquit_needless, blame_a_few, clear_twins
+from gradloc._search.probe import TOTAL_TOLERANCE, FirstBad, Inputs, Measure, NotTheRecordedPass
+from gradloc._search.ranking import follow
+from gradloc._search.selection import Selection, select, without
+from gradloc._search.state import BudgetSpent, NotReproducible, Remainder, Search, TakenOut
+
+_REASONS = {
+    BudgetSpent: "budget",
+    NotReproducible: "not_reproducible",
+    NotTheRecordedPass: "not_replayable",
+    Inconclusive: "inconclusive",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
+    """What is blamed and, as a second statement, what the remainder is."""
+
     verdict: str
-    reason: str | None = None
-    complete: bool = True
-    explained: bool = False  # whether the remainder was measured, and is under the limit
-    path: list[Step] = field(default_factory=list)
-    culprits: dict[int, Measure] = field(default_factory=dict)
-    sequences: dict[int, Measure] = field(default_factory=dict)
-    bad_layers: dict[int, str | None] = field(default_factory=dict)
+    reason: str | None = None  # why the search ended early
+    remainder: Remainder
+    remainder_verdict: str | None = None  # if something is blamed: quiet, diffuse or unattributed
+    culprits: dict[int, Measure] = field(default_factory=dict)  # by token
+    sequences: dict[int, Measure | None] = field(default_factory=dict)  # by index in the census
     inputs: list[tuple[Inputs, Measure]] = field(default_factory=list)
+    first_bad: dict[int, FirstBad] = field(default_factory=dict)
+    faulty_rank: int | None = None
     blamed: Selection = ()
     share: float = 0.0
-    remainder: float | None = None
-    remainder_method: str | None = None
-    remainder_layers: tuple[float, ...] = ()
+    path: list[PathStep] = field(default_factory=list)
 
     @property
-    def passes(self) -> int:
-        return sum(step.passes for step in self.path)
+    def explained(self) -> bool:
+        return self.remainder_verdict == "quiet"
 
 
-def search(question: Question, census: Census, prober: Prober) -> Finding:
-    ledger = Ledger(question, census, prober)
+def find(search: Search) -> Finding:
+    reason = rank = None
     try:
-        found = _find(ledger)
-    except NotReproducible:
-        return _nobody(ledger, "unattributed", "not_reproducible")
-    except Inconclusive:
-        return _nobody(ledger, "unattributed", "inconclusive")
-    except BudgetSpent:
-        # Rows are only guilty once they are known to stand out, which takes the remainder.
-        if math.isfinite(question.norm):
-            ledger.sequences.clear()
-        if (ledger.blamed or ledger.bad_layers) and not ledger.share < 0.5:
-            return _blame(ledger, complete=False)
-        return _nobody(ledger, "unattributed", "budget")
-    return _blame(ledger, complete=True) if found else _nobody(ledger, "diffuse", None)
+        if not search.question.budget:
+            raise BudgetSpent
+        if math.isfinite(search.question.norm) or (clear_nonfinite(search) and not search.explained):
+            clear_twins(search)
+            if search.question.guided:
+                rank = _guided(search)
+            else:
+                bisect(search)
+    except (BudgetSpent, NotReproducible, NotTheRecordedPass, Inconclusive) as error:
+        reason = _REASONS[type(error)]
+    return _conclude(search, reason, rank)
 
 
-def _find(ledger: Ledger) -> bool:
-    if not math.isfinite(ledger.question.norm) and not clear_nonfinite(ledger):
-        return 0 < len(ledger.bad_layers) <= ledger.question.max_sequences
-    if not ledger.explained:
-        clear_twins(ledger)
-    while not ledger.explained and (blame_inputs(ledger) or blame_a_few(ledger)):
-        pass
-    if ledger.explained:
-        acquit_needless(ledger)
-        return True
-    proven = dict(ledger.sequences)
-    blame_rows(ledger)
-    if ledger.explained and rows_stand_out(ledger):
-        return True
-    # What is not finite is guilty whatever else the gradient holds.
-    if math.isfinite(ledger.question.norm):
-        return False
-    ledger.sequences = proven
-    ledger.culprits = {token: each for token, each in ledger.culprits.items() if not math.isfinite(each.norm)}
-    return bool(ledger.blamed)
+def _guided(search: Search) -> int | None:
+    """Returns a rank if the spike is that rank's doing."""
+    with suppress(BudgetSpent):  # sweeps and replays lie outside the budget, and the next probe raises again
+        follow(search, search.census.estimate, measured=False)
+        if not search.explained:
+            follow_signal(search)
+    swept = math.inf
+    # Behind culprits with a far larger share, shares are mostly overlap with them. Only then is another sweep worth it.
+    while not search.settle() and FAR * search.remainder.norm**2 < swept**2:
+        behind = not FAR * search.remainder.norm**2 >= search.question.norm**2
+        swept = search.remainder.norm if behind else search.question.norm
+        ranking = search.sweep(behind=behind)
+        if abs(ranking.total - 1) <= TOTAL_TOLERANCE:
+            follow(search, ranking, measured=True)
+            continue
+        # The forward passes do not account for the gradient. If it replays, only probes can see where it comes from.
+        search.replay()
+        if (rank := faulty_rank(search)) is None:
+            bisect(search)
+        return rank
+    return None
 
 
-def _blame(ledger: Ledger, *, complete: bool) -> Finding:
-    measured = ledger.settled and not ledger.bad_layers
+def _conclude(search: Search, reason: str | None, rank: int | None) -> Finding:
+    taken = [] if reason == "not_replayable" or rank is not None else _confirmed(search, complete=reason is None)
+    poisoned = search.first_bad if len(search.first_bad) <= search.question.max_sequences else {}
+    first_bad = search.overflows | search.first_bad
+    if not taken and not poisoned:
+        return Finding(
+            verdict="unattributed" if reason else "diffuse",
+            reason=reason,
+            remainder=Remainder(search.question.norm),
+            first_bad=first_bad,
+            faulty_rank=rank,
+            path=list(search.path),
+        )
+
+    rows = {each.suspect.number: each.measure for each in taken if each.suspect.kind == "row"}
+    inputs = [(each.suspect.inputs, each.measure) for each in taken if each.suspect.kind == "input"]
+    culprits = {each.suspect.number: each.measure for each in taken if each.suspect.kind == "token"}
+    for token in list(culprits):  # a row that is blamed later takes in its tokens
+        if (index := search.census.row_of(token)) in rows:
+            rows[index] = _together(rows[index], culprits.pop(token))
+    remainder = taken[-1].remainder if taken and not poisoned else Remainder(math.nan)
+    quiet = math.isfinite(remainder.norm) and remainder.norm <= search.allowed and reason is None
     return Finding(
-        verdict="input" if ledger.inputs else "sequence" if ledger.sequences or ledger.bad_layers else "tokens",
-        complete=complete,
-        explained=measured and ledger.explained,
-        path=ledger.path,
-        culprits=ledger.loose_culprits,
-        sequences=ledger.sequences,
-        bad_layers=ledger.bad_layers,
-        inputs=ledger.inputs,
-        blamed=ledger.blamed,
-        share=ledger.share,
-        remainder=ledger.remainder if measured else None,
-        remainder_method=ledger.remainder_method if measured else None,
-        remainder_layers=ledger.remainder_layers if measured else (),
+        verdict="input" if inputs else "sequence" if rows or poisoned else "tokens",
+        reason=reason,
+        remainder=remainder,
+        remainder_verdict="quiet" if quiet else "diffuse" if reason is None and remainder.method else "unattributed",
+        culprits=culprits,
+        sequences={**dict.fromkeys(poisoned), **rows},
+        inputs=inputs,
+        first_bad=first_bad,
+        blamed=select(span for each in taken for span in each.suspect.selection),
+        share=sum(each.measure.share for each in taken),
+        path=list(search.path),
     )
 
 
-def _nobody(ledger: Ledger, verdict: str, reason: str | None) -> Finding:
-    norm = ledger.question.norm
-    return Finding(verdict=verdict, reason=reason, complete=reason != "budget", path=ledger.path, remainder=norm)
+def _confirmed(search: Search, *, complete: bool) -> list[TakenOut]:
+    """The longest run of what was taken out that explains the spike, or whose last outweighs all that is left.
+
+    If the search ended early, what is left is not known, and it is enough to be too large to stay.
+    """
+    for count in range(len(search.taken), 0, -1):
+        taken = search.taken[:count]
+        norm, left = taken[-1].measure.norm, taken[-1].remainder.norm
+        if not math.isfinite(norm):
+            return taken
+        enough = left <= max(search.allowed, norm) or (not complete and norm > search.question.limit)
+        if enough and not left >= search.question.norm and _rows_stand_out(search, taken):
+            return taken
+    return []
+
+
+def _rows_stand_out(search: Search, taken: list[TakenOut]) -> bool:
+    """Whether the blamed rows are a few among many, each far above the root mean square of the others."""
+    rows, out = search.census.rows, select(span for each in taken for span in each.suspect.selection)
+    norms = [each.measure.norm for each in taken if each.suspect.kind == "row" and math.isfinite(each.measure.norm)]
+    others = sum(bool(without([row.span], out)) for row in rows)
+    typical = taken[-1].remainder.norm / math.sqrt(max(others, 1))
+    return 2 * len(norms) <= len(rows) and all(norm >= FAR * typical for norm in norms)
+
+
+def _together(row: Measure, token: Measure) -> Measure:
+    """Shares add up exactly. Norms do so in squares, as far as the two gradients are unrelated."""
+    layers = tuple(map(math.hypot, row.layers, token.layers))
+    return replace(row, norm=math.hypot(row.norm, token.norm), share=row.share + token.share, layers=layers)

@@ -3,16 +3,12 @@
 from collections.abc import Sequence
 
 from gradloc._log import Log
-from gradloc._settings import Settings
+from gradloc._settings import Settings, detects_spikes
 
 
 def refuse(problems: Sequence[str]) -> None:
     if problems:
         raise ValueError("GradLoc cannot watch this run:\n  " + "\n  ".join(problems))
-
-
-def is_active(settings: Settings) -> bool:
-    return settings._detects or settings.layer_clip
 
 
 def announce(rank: int, settings: Settings, *, name: str, version: str, tested: Sequence[str]) -> None:
@@ -21,7 +17,7 @@ def announce(rank: int, settings: Settings, *, name: str, version: str, tested: 
         log.say(f"{name} {version} is untested, and its hooks may have moved. Tested: {name} {', '.join(tested)}.")
     doing = f"grad_norm_threshold={settings.grad_norm_threshold or 'auto'}, on_spike={settings.on_spike}"
     log.say(
-        f"attached to {name} {version}, with {doing if settings._detects else 'LayerClip alone'}. "
+        f"attached to {name} {version}, with {doing if detects_spikes(settings) else 'spike detection off'}. "
         f"Records go to {settings.bisect_dump_dir}"
     )
 

@@ -10,19 +10,26 @@ from verl.utils import tensordict_utils
 from verl.utils.device import get_device_id
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
+from gradloc._backends.torch_backend import TorchBackend
 from gradloc._log import Log
 from gradloc._settings import Settings
-from gradloc._watcher import Outcome, Watcher
+from gradloc._watcher.monitor import Monitor, Outcome
 from gradloc.hosts import _startup
 from gradloc.hosts._verl_batch import ROW_KEY, Layout, describe
-from gradloc.hosts._verl_settings import STEP_KEY
+from gradloc.hosts._verl_host import PluginHost, StepNumbers
+from gradloc.hosts._verl_settings import CONFIG_KEY, STEP_KEY
 from gradloc.hosts._wrapping import wrap
 
 _TESTED = ("0.9.1",)
 
 
 class EngineHooks:
-    _watcher: Watcher  # built with the model
+    """Wraps one worker's update, and its engine's passes, steps and checkpoints."""
+
+    # These are built with the model.
+    _monitor: Monitor
+    _host: PluginHost
+    _steps: StepNumbers
 
     def __init__(self, worker: Any, settings: Settings, actor_config: Any) -> None:
         engine = worker.engine
@@ -44,21 +51,21 @@ class EngineHooks:
     def _initialize(self, initialize: Callable[[], None]) -> None:
         initialize()
         engine = self._engine
-        self._watcher = Watcher(
-            engine.module,
-            self._settings,
-            tokenizer=engine.model_config.tokenizer,
-            sequence_group=engine.ulysses_parallel_group,
-            host=f"verl {verl.__version__}",
-        )
+        self._host = PluginHost(f"verl {verl.__version__}", self._settings, engine.model_config.tokenizer)
+        self._host.read_actor(self._config, engine.optimizer)
+        self._monitor = Monitor(TorchBackend(engine.module, engine.ulysses_parallel_group), self._host)
+        self._steps = StepNumbers(self._monitor, engine.rank)
         _startup.announce(engine.rank, self._settings, name="verl", version=verl.__version__, tested=_TESTED)
 
     def _update(self, update: Callable[..., Any], data: Any) -> Any:
         if self._stop is not None:
             # Only a recipe with its own loop gets here: verl's trainers have saved a checkpoint and ended.
             raise RuntimeError(f"GradLoc {_startup.stop_message(self._global_step, self._stop.record)}")
-        # Such a recipe sends no step number either, so its updates are counted.
-        self._global_step = tensordict_utils.get_non_tensor_data(data, STEP_KEY, self._watcher._memory.global_step + 1)
+        step, values, temperature = (
+            tensordict_utils.get_non_tensor_data(data, key, None) for key in (STEP_KEY, CONFIG_KEY, "temperature")
+        )
+        self._global_step = self._steps.next(step)
+        self._host.read_driver(values, temperature)
         self._batch_rows, self._rows_trained, self._metrics = len(data), 0, {}
         data[ROW_KEY] = torch.arange(len(data))
         try:
@@ -79,15 +86,15 @@ class EngineHooks:
             return step(micro_batch, loss_function=loss_function, forward_only=False)
         layout = Layout(micro_batch, torch.empty(0, device=get_device_id()).device)
         tap = _Tap(step, micro_batch, layout, loss_function)
-        self._watcher.record(tap, describe(micro_batch, layout, self._config))
+        self._monitor.record(tap, describe(micro_batch, layout, self._config))
         return tap.take_result()
 
     def _optimizer_step(self, optimizer_step: Callable[[], float]) -> float:
         engine, outcome = self._engine, self._stop
         if self._batch_rows is None:  # the caller makes single steps, and each counts as a global one
-            self._global_step, self._last_step = self._watcher._memory.global_step + 1, True
+            self._global_step, self._last_step = self._steps.next(None), True
         if outcome is None:
-            outcome = self._watcher.finish_step(
+            outcome = self._monitor.finish_step(
                 self._global_step,
                 epoch=self._rows_trained // self._batch_rows if self._batch_rows else 0,
                 scaler=engine.scaler,
@@ -100,17 +107,20 @@ class EngineHooks:
             raise RuntimeError(f"GradLoc {_startup.stop_message(self._global_step - 1, outcome.record)}")
         self._rows_trained, self._step_rows = self._rows_trained + self._step_rows, 0
         norm = optimizer_step() if outcome.apply else outcome.grad_norm
+        self._monitor.check_norm(norm)
         if self._last_step:  # here the model is still on its device, which the optional pass needs
-            self._metrics = self._watcher.finish_batch()
+            self._metrics = self._monitor.finish_batch()
         return norm
 
     def _save(self, save: Callable[..., None], local_path: str, *args: Any, **kwargs: Any) -> None:
         save(local_path, *args, **kwargs)
-        self._watcher.save(local_path)
+        self._steps.note_checkpoint(local_path)
+        self._monitor.save(local_path)
 
     def _load(self, load: Callable[..., None], local_path: str | None, *args: Any, **kwargs: Any) -> None:
         if local_path is not None:  # first, because verl may delete what it has loaded
-            self._watcher.load(local_path)
+            self._monitor.load(local_path)
+            self._steps.note_checkpoint(local_path)
         load(local_path, *args, **kwargs)
 
 

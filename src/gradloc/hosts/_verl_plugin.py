@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from gradloc._log import logger
-from gradloc._settings import Settings
+from gradloc._settings import Settings, is_active
 from gradloc.hosts import _startup
 from gradloc.hosts._verl_settings import KEYS, read_settings
 from gradloc.hosts._wrapping import wrap
@@ -26,7 +26,7 @@ def requested(actor_config: Any) -> Settings | None:
     if all(actor_config.get(key) is None for key in KEYS):
         return None
     settings = read_settings(actor_config)
-    return settings if _startup.is_active(settings) else None
+    return settings if is_active(settings) else None
 
 
 def _build_actor_config(build: Callable[..., None], config: Any, *args: Any, **fields: Any) -> None:

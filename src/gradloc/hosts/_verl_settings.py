@@ -6,7 +6,7 @@ from gradloc._settings import Settings, settings_from
 
 _TOP_LEVEL = ("grad_norm_threshold", "bisect_budget_steps", "bisect_dump_dir", "spike_detection")
 KEYS = (*_TOP_LEVEL, "gradloc")
-STEP_KEY = "gradloc_global_step"
+STEP_KEY, CONFIG_KEY = "gradloc_global_step", "gradloc_config"
 
 
 def read_settings(actor_config: Any) -> Settings:
@@ -16,6 +16,17 @@ def read_settings(actor_config: Any) -> Settings:
     except ValueError as error:
         where = f"{', '.join(_TOP_LEVEL)} are under actor_rollout_ref.actor; the others under its key gradloc."
         raise ValueError(f"{error}\n{where}") from None
+
+
+def misplaced_sections(config: Any) -> list[str]:
+    """Hydra accepts any key that is given with a `+`, and nothing would read these."""
+    places = {"": config, "actor_rollout_ref.": config.actor_rollout_ref}
+    return [
+        f"nothing reads {prefix}{key}: set actor_rollout_ref.actor.{key}"
+        for prefix, section in places.items()
+        for key in KEYS
+        if key in section
+    ]
 
 
 def sample_in(columns: dict[str, Any], row: int) -> dict[str, Any]:

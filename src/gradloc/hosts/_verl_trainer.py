@@ -1,5 +1,6 @@
 """The plugin's part on verl's driver: the step number, the default folder, the metrics' names, and `stop`."""
 
+import json
 import os
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,8 @@ from omegaconf import open_dict
 
 from gradloc._log import Log
 from gradloc.hosts import _startup
-from gradloc.hosts._verl_settings import STEP_KEY
+from gradloc.hosts._verl_host import PluginHost
+from gradloc.hosts._verl_settings import CONFIG_KEY, STEP_KEY, misplaced_sections
 from gradloc.hosts._wrapping import wrap
 
 _PREFIX = "actor/"  # verl puts it before all that a worker reports. GradLoc's metrics keep their names on every host.
@@ -19,10 +21,13 @@ class Stopped(RuntimeError):
 
 
 class TrainerHooks:
+    """Wraps one trainer's update and its loop."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer, config = trainer, trainer.config
         if (config.get("distillation") or {}).get("enabled"):
             _startup.refuse(["distillation's loss reads outputs that are not tapped: set distillation.enabled=False"])
+        _startup.refuse(misplaced_sections(config))
         actor = config.actor_rollout_ref.actor
         if actor.get("bisect_dump_dir") is None:
             with open_dict(actor):
@@ -33,7 +38,8 @@ class TrainerHooks:
     def _update(self, update: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
         legacy = hasattr(batch, "meta_info")  # `trainer.use_v1=False`
-        (batch.meta_info if legacy else batch.extra_info)[STEP_KEY] = trainer.global_steps
+        sent = {STEP_KEY: trainer.global_steps, CONFIG_KEY: json.dumps(PluginHost.values_in(trainer.config))}
+        (batch.meta_info if legacy else batch.extra_info).update(sent)
         output = update(batch, *args, **kwargs)
         metrics = output.meta_info["metrics"] if legacy else kwargs["metrics"] if "metrics" in kwargs else args[0]
         ours = [name for name in metrics if name.startswith(f"{_PREFIX}gradloc/")]

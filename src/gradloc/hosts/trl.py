@@ -12,10 +12,12 @@ from torch import Tensor
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from gradloc._backends.torch_backend import TorchBackend
 from gradloc._log import Log
-from gradloc._settings import Settings, settings_from
-from gradloc._watcher import Outcome, Watcher
+from gradloc._settings import Settings, is_active, settings_from
+from gradloc._watcher.monitor import Monitor, Outcome
 from gradloc.hosts import _startup, _trl_batch
+from gradloc.hosts._trl_host import TrlHost
 from gradloc.hosts._trl_refusals import NEWEST, OLDEST, TAP, problems_with, untapped
 from gradloc.hosts._wrapping import wrap
 
@@ -44,7 +46,7 @@ def attach(trainer: Any, **settings: Any) -> None:
         chosen = settings_from(settings)
     except ValueError as error:
         raise ValueError("\n  ".join([str(error), *problems_with(trainer)])) from None
-    if _startup.is_active(chosen):
+    if is_active(chosen):
         _startup.refuse(problems_with(trainer))
         trainer.add_callback(_Hooks(trainer, chosen))
         rank, version = trainer.accelerator.process_index, trl.__version__
@@ -55,7 +57,7 @@ def attach(trainer: Any, **settings: Any) -> None:
 class _Hooks(TrainerCallback):
     """Callbacks alone would not do: none of them sees a forward pass, or the gradient before it is clipped."""
 
-    _watcher: Watcher  # built when training begins: only then has the model its DDP or FSDP wrapper
+    _monitor: Monitor  # built when training begins: only then has the model its DDP or FSDP wrapper
 
     def __init__(self, trainer: Any, settings: Settings) -> None:
         self._trainer, self._settings = trainer, settings
@@ -80,12 +82,13 @@ class _Hooks(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer = self._trainer
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-        host = f"trl {trl.__version__}"
-        self._watcher = Watcher(trainer.model_wrapped, self._settings, tokenizer=tokenizer, host=host)
+        host = TrlHost(f"trl {trl.__version__}", self._settings, tokenizer)
+        host.read(trainer.args)
+        self._monitor = Monitor(TorchBackend(trainer.model_wrapped), host)
         self._outcome = None
         checkpoint, self._checkpoint = self._checkpoint, None
         if checkpoint is not None:
-            self._watcher.load(checkpoint)
+            self._monitor.load(checkpoint)
 
     def _generate(self, generate: Callable[..., dict[str, Any]], examples: list[dict[str, Any]]) -> dict[str, Any]:
         if not self._trainer.model.training:
@@ -113,7 +116,7 @@ class _Hooks(TrainerCallback):
             return score(*args, **kwargs)
         self._taps += 1
         batch = _trl_batch.describe(self._trainer, self._inputs)
-        outputs = self._watcher.record(partial(score, *args, **kwargs), batch)
+        outputs = self._monitor.record(partial(score, *args, **kwargs), batch)
         _trl_batch.complete(self._trainer, self._inputs, batch, outputs[0].detach())
         return outputs
 
@@ -123,7 +126,7 @@ class _Hooks(TrainerCallback):
         # The last micro-batch of a step runs outside `no_sync`, so the backward passes of probes synchronize too.
         if accelerator.sync_gradients:
             first_micro_step = trainer._step - trainer.current_gradient_accumulation_steps
-            self._outcome = self._watcher.finish_step(
+            self._outcome = self._monitor.finish_step(
                 trainer.state.global_step + 1,
                 epoch=first_micro_step // trainer.args.steps_per_generation % trainer.num_iterations,
                 scaler=accelerator.scaler,
@@ -134,7 +137,10 @@ class _Hooks(TrainerCallback):
     def _clip(self, clip: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         if self._outcome is not None and self._skipping:
             return torch.tensor(self._outcome.grad_norm)  # for the log. Clipping would also start the loss scaler.
-        return clip(*args, **kwargs)
+        norm = clip(*args, **kwargs)
+        if norm is not None:
+            self._monitor.check_norm(norm)
+        return norm
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         if self._skipping:  # accelerate's optimizer then does nothing, as it does between micro-batches
@@ -151,7 +157,7 @@ class _Hooks(TrainerCallback):
             known["entropy"] = sum(entropies) / len(entropies)
         logs = self._trainer._metrics["train"]
         logs.pop("gradloc/spikes_total", None)  # TRL averages over its logging steps, but this is a running total
-        for name, value in self._watcher.finish_batch(known).items():
+        for name, value in self._monitor.finish_batch(known).items():
             logs[name].append(value)
         if outcome is not None and outcome.stop:
             control.should_log = control.should_save = control.should_training_stop = True
@@ -165,7 +171,7 @@ class _Hooks(TrainerCallback):
     def _save(self, save: Callable[..., None], model: Any, trial: Any) -> None:
         save(model, trial)
         name = f"{PREFIX_CHECKPOINT_DIR}-{self._trainer.state.global_step}"
-        self._watcher.save(os.path.join(self._trainer._get_output_dir(trial=trial), name))
+        self._monitor.save(os.path.join(self._trainer._get_output_dir(trial=trial), name))
 
     def _note_checkpoint(self, load: Callable[..., None], checkpoint: str | None) -> None:
         load(checkpoint)

@@ -1,6 +1,7 @@
 """The hooks that the patch for verl 0.7.0 calls. Patched trees depend on these names and arguments."""
 
 import inspect
+import json
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,9 +13,11 @@ from torch import Tensor
 from verl.trainer.ppo.core_algos import agg_loss
 from verl.utils.ulysses import get_ulysses_sequence_parallel_group
 
+from gradloc._backends.torch_backend import TorchBackend
 from gradloc._batch import MicroBatch
-from gradloc._watcher import Watcher
-from gradloc.hosts._verl_settings import STEP_KEY, read_settings, sample_in
+from gradloc._watcher.monitor import Monitor
+from gradloc.hosts._verl_host import StepNumbers, VerlHost
+from gradloc.hosts._verl_settings import CONFIG_KEY, STEP_KEY, misplaced_sections, read_settings, sample_in
 
 __all__ = ["ActorHooks", "TrainerHooks"]
 
@@ -32,7 +35,7 @@ class TrainerHooks:
     def __init__(self, config: Any) -> None:
         actor = config.actor_rollout_ref.actor
         read_settings(actor)
-        problems = []
+        problems = misplaced_sections(config)
         if config.trainer.get("use_legacy_worker_impl") == "disable":
             problems.append("the engine workers have no hooks: set trainer.use_legacy_worker_impl=auto")
         if actor.strategy not in ("fsdp", "fsdp2"):
@@ -40,9 +43,10 @@ class TrainerHooks:
         if problems:
             raise ValueError("GradLoc is switched on, but " + "; and ".join(problems) + ".")
         self.stop_message: str | None = None
+        self._values = json.dumps(VerlHost.values_in(config))
 
     def before_update(self, batch: Any, global_step: int) -> None:
-        batch.meta_info[STEP_KEY] = global_step
+        batch.meta_info.update({STEP_KEY: global_step, CONFIG_KEY: self._values})
 
     def after_update(self, output: Any) -> None:
         if "gradloc/spikes" not in output.meta_info["metrics"]:
@@ -60,7 +64,10 @@ class ActorHooks:
     def __init__(self, actor: Any) -> None:
         _check_hooks_are_reached(type(actor))
         self._actor, self._config = actor, actor.config
-        self._watcher = Watcher(actor.actor_module, read_settings(actor.config), host=_HOST)
+        self._backend, self._host = TorchBackend(actor.actor_module), VerlHost(_HOST, read_settings(actor.config))
+        self._host.read_actor(actor.config, actor.actor_optimizer)
+        self._monitor = Monitor(self._backend, self._host)
+        self._steps = StepNumbers(self._monitor, self._backend.topology.rank)
         self._stop_message: str | None = None
         self._data: Any = None
         self._rows: deque[Sequence[int]] = deque()
@@ -71,23 +78,25 @@ class ActorHooks:
         return self._stop_message is not None
 
     def set_tokenizer(self, tokenizer: Any) -> None:
-        self._watcher._builder.tokenizer = tokenizer
+        self._host.tokenizer = tokenizer
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        self._watcher.save(folder)
+        self._steps.note_checkpoint(folder)
+        self._monitor.save(folder)
 
     def load(self, folder: str | os.PathLike[str]) -> None:
-        self._watcher.load(folder)
+        self._monitor.load(folder)
+        self._steps.note_checkpoint(folder)
 
     def begin_update(self, data: Any) -> None:
         if self._stop_message is not None:
             # Only a recipe with its own loop gets here: verl's trainer has saved a checkpoint and ended.
             raise RuntimeError(self._stop_message)
         if self._actor.use_ulysses_sp:  # the group is set only for the length of an update
-            self._watcher._ranks.share_rows_in(get_ulysses_sequence_parallel_group())
+            self._backend.share_rows_in(get_ulysses_sequence_parallel_group())
         self._data = data
-        # A recipe that calls `update_actor` itself sends no step number, so its updates are counted.
-        self._global_step = data.meta_info.get(STEP_KEY, self._watcher._memory.global_step + 1)
+        self._host.read_driver(data.meta_info.get(CONFIG_KEY), data.meta_info.get("temperature"))
+        self._global_step = self._steps.next(data.meta_info.get(STEP_KEY, data.meta_info.get("global_steps")))
 
     def begin_step(self, epoch: int, mini_batch: int, micro_batch_rows: Sequence[Sequence[int]] | None) -> None:
         """`micro_batch_rows` are the rows within the mini-batch that dynamic batching chose, or None."""
@@ -102,13 +111,13 @@ class ActorHooks:
     def tap(self, forward: Forward, loss_scale_factor: float) -> Forward:
         def tapped(inputs: dict[str, Any], **options: Any) -> tuple[Tensor | None, Tensor]:
             batch = self._describe(inputs, loss_scale_factor)
-            log_probs, entropy = self._watcher.record(partial(_log_probs_first, forward, inputs, options), batch)
+            log_probs, entropy = self._monitor.record(partial(_log_probs_first, forward, inputs, options), batch)
             return entropy, log_probs
 
         return tapped
 
     def step(self, optimizer_step: Callable[[], Tensor]) -> Tensor:
-        outcome = self._watcher.finish_step(
+        outcome = self._monitor.finish_step(
             self._global_step, epoch=self._epoch, scaler=self._actor.scaler, grad_clip=self._config.grad_clip
         )
         if outcome.stop:
@@ -116,11 +125,13 @@ class ActorHooks:
                 f"GradLoc stopped the run before a spike at step {self._global_step} reached the weights. "
                 f"Record: {outcome.record or 'none could be written'}"
             )
-        return optimizer_step() if outcome.apply else torch.tensor(outcome.grad_norm)
+        norm = optimizer_step() if outcome.apply else torch.tensor(outcome.grad_norm)
+        self._monitor.check_norm(norm)
+        return norm
 
     def end_update(self) -> dict[str, Any]:
         data, self._data = self._data, None
-        metrics: dict[str, Any] = {"gradloc/spikes": 0.0, **self._watcher.finish_batch()}
+        metrics: dict[str, Any] = {"gradloc/spikes": 0.0, **self._monitor.finish_batch()}
         if self.stopped and STEP_KEY in data.meta_info:  # only `TrainerHooks` takes text out of the metrics
             metrics[_STOP_KEY] = self._stop_message
         return metrics

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import LlamaModel, Qwen3MoeModel
 
-from gradloc._engine.gradients import local
+from gradloc._backends.parking import local
 from gradloc._tools.demo.tiny_model import END, VOCABULARY, tiny_model, tiny_tokenizer
 
 ROWS, GROUP = 16, 2

@@ -193,7 +193,7 @@ def _refusal(root: Path, patch: bytes, flags: Flags, misfit: PatchError) -> Patc
     if version:
         return PatchError(
             f"{root} holds verl {version}, and the patch is for {PINNED_VERSION} ({misfit}); on verl 0.9.1 use the "
-            "plugin, which needs no patch: install gradloc and follow its README"
+            "plugin, which needs no patch: install gradloc, and add ++actor_rollout_ref.actor.grad_norm_threshold=auto"
         )
 
     def obstacle(**more: bool) -> PatchError | None:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gradloc._record import Blamed, Record, RowText
 from gradloc._tools.report import excerpt, timeline, words
-from gradloc._tools.report.formats import Blamed, Record, RowText
 from gradloc._tools.report.load import Spike, Unreadable
 
 

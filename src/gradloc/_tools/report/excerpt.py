@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gradloc._tools.report.formats import Blamed, Culprit, Input, RowText
+from gradloc._record import Blamed, Culprit, Input, RowText
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gradloc._tools.report.formats import FORMAT_VERSION, Alert, HealthLine, Record, RowText, Texts, Versioned
+from gradloc._record import FORMAT_VERSION, Alert, HealthLine, Record, RecordWithTexts, RowText, Versioned
 
 HEALTH_LOG = "health.jsonl"
 RECORDS = "spike_*.json"
@@ -28,7 +28,7 @@ class Spike:
 
     def texts(self) -> dict[tuple[int, int], RowText]:
         """The blamed rows' texts, by rank and row. Raises Unreadable."""
-        return {(text.rank, text.row): text for text in _decode(_read(self.file), Texts).texts}
+        return {(text.rank, text.row): text for text in _decode(_read(self.file), RecordWithTexts).texts}
 
     def stored(self) -> dict[str, Any]:
         """Every field as it was written, and the name of the file. Raises Unreadable."""

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from gradloc._record import Blamed, Factor, Record, Token
 from gradloc._tools.report import words
-from gradloc._tools.report.formats import Blamed, Factor, Record, Token
 
 
 @dataclass(frozen=True)

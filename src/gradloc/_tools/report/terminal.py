@@ -11,8 +11,8 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from gradloc._record import Advice, Blamed, Record, RowText
 from gradloc._tools.report import excerpt, patterns, words
-from gradloc._tools.report.formats import Advice, Blamed, Record, RowText
 from gradloc._tools.report.load import Run, Spike, Unreadable
 
 _CONTEXT_TOKENS = 30

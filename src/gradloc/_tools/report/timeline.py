@@ -6,8 +6,8 @@ import textwrap
 from collections import Counter, defaultdict
 from typing import Any
 
+from gradloc._record import Record
 from gradloc._tools.report import words
-from gradloc._tools.report.formats import Record
 from gradloc._tools.report.load import Run
 
 _Update = tuple[int, int, int]

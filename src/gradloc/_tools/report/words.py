@@ -7,8 +7,8 @@ import math
 import shlex
 from typing import Any
 
+from gradloc._record import Advice, Blamed, Culprit, Input, Missing, Record, Token
 from gradloc._text import printable
-from gradloc._tools.report.formats import Advice, Blamed, Culprit, Input, Missing, Record, Token
 from gradloc._tools.report.load import HEALTH_LOG, RECORDS, Run
 
 UNDEFINED = "–"
@@ -20,6 +20,8 @@ _REASONS = {
     "backed_off": "Not searched: spikes came too often, so searches backed off",
     "no_memory": "Not searched: there was no memory for it",
     "error": "The search failed with an error",
+    "not_replayable": "A micro-batch, run again, was not the pass that had been recorded",
+    "interrupted": "The search began, and has not ended",
 }
 _ACTIONS = {
     "none": "Nothing was dropped or skipped: the trainer got the spike.",
@@ -176,7 +178,10 @@ def figures(record: Record) -> list[tuple[str, str, str]]:
         remarks = [record.search] if record.search else []
         if record.seconds is not None:
             remarks.append(f"{number(record.seconds)} s")
-        rows.append(("Extra passes", f"{record.probes:,}", ", ".join(remarks)))
+        rows.append(("Probe passes", f"{record.probes:,}", ", ".join(remarks)))
+    if record.sweeps or record.replay_passes:
+        remark = f"{record.sweep_passes:,} forward only, in {count(record.sweeps, 'sweep')}" if record.sweeps else ""
+        rows.append(("Other passes", f"{record.sweep_passes + record.replay_passes:,}", remark))
     return rows
 
 
@@ -196,7 +201,9 @@ def outcome(record: Record) -> str:
 
 def caveats(record: Record) -> list[str]:
     notes = [_missing(entry) for entry in record.missing]
-    if not record.complete and record.verdict != "unattributed":
+    if record.step_is_counted:
+        notes.append("The training loop sent no step number, so this one counts the updates since GradLoc's start.")
+    if record.reason in (None, "budget") and not record.complete and record.verdict != "unattributed":
         notes.insert(0, "The search ended early, so more may be to blame. A larger bisect_budget_steps lets it go on.")
     return notes
 
@@ -207,7 +214,9 @@ def _missing(entry: Missing) -> str:
 
 
 def paste(advice: Advice) -> list[str]:
-    """The overrides, quoted so that a shell takes each as one word and runs none of it."""
+    """The overrides as Python arguments, or quoted so that a shell takes each as one word and runs none of it."""
+    if advice.syntax == "python":
+        return [f"{safe(override)}," for override in advice.overrides]
     return [shlex.quote(safe(override)) for override in advice.overrides]
 
 

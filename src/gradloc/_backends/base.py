@@ -1,0 +1,123 @@
+"""What GradLoc needs from a way of training a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+from torch import Tensor
+
+from gradloc._backends.recorded import RecordedPass
+from gradloc._backends.shards import Shard, ShardLayout
+from gradloc._batch import MicroBatch
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Topology:
+    """Where this rank stands. Ranks with the same `data_rank` hold the same rows, and are called peers."""
+
+    rank: int = 0
+    size: int = 1
+    data_rank: int = 0
+    data_size: int = 1
+    speaks: bool = True
+    """Whether this is the one peer that holds the outputs and reports the rows."""
+    sequence_slice: int = 0
+    """Which slice of the positions this rank's embedding sees."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A micro-batch to run again."""
+
+    recorded: RecordedPass
+    cotangents: Sequence[Tensor | None] | None = None
+    """One for each output. None asks for the forward pass alone."""
+    blocked: Tensor | None = None
+    """The fed positions at which the backward signal is stopped."""
+    watch: bool = False
+    """Whether to look for non-finite values in each layer."""
+
+
+@dataclass
+class Replayed:
+    """What a replay saw. Its gradient has been added to the parameters'."""
+
+    outputs: list[Tensor | None] = field(default_factory=list)
+    same_inputs: bool = True
+    """False if the model was given other tokens, or returned other shapes, than in the recorded pass."""
+    embedding_norms: Tensor | None = None
+    """At each fed position."""
+    nonfinite: dict[tuple[str, str], Tensor] = field(default_factory=dict)
+    """By layer and direction, `forward` or `backward`, in the order of the pass: the fed positions that are bad."""
+
+
+class PassFailed(RuntimeError):
+    """An error inside a distributed model. Its collectives and its sharding are then in an unknown state."""
+
+
+class Parked(Protocol):
+    """A gradient that is set aside, so that probes can use its place."""
+
+    shard: Shard
+
+    def move_to_host(self) -> None:
+        """Free its room on the device."""
+
+    def restore(self) -> None:
+        """Make it the parameters' gradient again, bit for bit."""
+
+
+class Backend(ABC):
+    """One rank's part of a model in training. Every rank makes the same calls in the same order."""
+
+    topology: Topology
+    layout: ShardLayout
+    """The pieces of the model that this rank owns, and the layers' global names."""
+    vocabulary: int | None = None
+
+    @abstractmethod
+    def record(self, forward: Callable[[], T], batch: MicroBatch) -> tuple[T, RecordedPass]:
+        """Run the host's own forward pass, with hooks for its backward pass."""
+
+    @abstractmethod
+    def gradient(self) -> Shard:
+        """Views of this rank's pieces of the gradient, averaged over the data ranks."""
+
+    @abstractmethod
+    def weights(self) -> Shard:
+        """Views of the same pieces of the weights. Call `weights_changed` after writing to them."""
+
+    @abstractmethod
+    def weights_changed(self) -> None:
+        """Make the next pass use what `weights` holds now."""
+
+    @abstractmethod
+    def clear_gradient(self) -> None:
+        """Start the next backward pass from zero."""
+
+    @abstractmethod
+    def park_gradient(self) -> Parked:
+        """Set the gradient aside, and clear its place."""
+
+    @abstractmethod
+    def undisturbed(self, recorded: RecordedPass) -> AbstractContextManager[None]:
+        """Undo, on leaving, what extra passes do to random generators, training modes and buffers."""
+
+    @abstractmethod
+    def replay(self, replays: Sequence[Replay], agree: Callable[[], None]) -> list[Replayed]:
+        """Run micro-batches again: all with a backward pass, or none.
+
+        Args:
+            agree: raises if another rank has failed. Call it just before the model's own collectives begin.
+
+        Raises:
+            PassFailed: if an error leaves the model in a state from which training cannot go on.
+        """
+
+    @abstractmethod
+    def by_position(self, values: Tensor, agree: Callable[[], None]) -> None:
+        """Complete, in place, values by input position of which each peer has seen only some."""

@@ -1,0 +1,99 @@
+"""What GradLoc has to know about FSDP1, FSDP2 and DDP: where the pieces lie, and how to end a pass cleanly."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+
+from gradloc._backends.layers import layer_of
+from gradloc._backends.parking import local
+from gradloc._backends.shards import Piece
+
+
+@dataclass(frozen=True)
+class HeldPiece(Piece):
+    """All of this rank's part of a parameter, or a stretch of a flat one."""
+
+    holder: Tensor
+    stretch: slice | None = None
+
+    def of(self, tensor: Tensor | None) -> Tensor | None:
+        """This piece of its holder, or of the holder's gradient."""
+        if tensor is None:
+            return None
+        whole = local(tensor).detach()
+        return whole if self.stretch is None else whole.view(-1)[self.stretch]
+
+
+class Sharding:
+    """A model's pieces on this rank, under any of the wrappers or none."""
+
+    def __init__(self, model: nn.Module, world_size: int) -> None:
+        modules = list(model.modules())
+        self._fsdp1: list[Any] = [each for each in modules if isinstance(each, FullyShardedDataParallel)]
+        self._fsdp2: list[Any] = [each for each in modules if isinstance(each, FSDPModule)]
+        self.units: list[nn.Module] = self._fsdp1 + self._fsdp2
+        """The modules that gather their weights when they are called."""
+        self.holders: list[Tensor] = []
+        """Every tensor with a `.grad` that training reads. Under FSDP1 some are views of others."""
+        self.reuses_buffers = any(isinstance(each, nn.parallel.DistributedDataParallel) for each in modules)
+        """Whether a backward pass may write into the memory of an earlier gradient, even once that is unset."""
+        self.pieces: list[HeldPiece] = []
+        for module in self._fsdp2:  # only sharded parameters receive gradients
+            module.reshard()
+        self._cut(model, world_size)
+
+    def reshard(self) -> None:
+        """A forward pass alone leaves some weights gathered, and the next pass would reuse them."""
+        for module in self._fsdp2:
+            module.reshard()
+        for handle in filter(None, (module._handle for module in self._fsdp1)):
+            if handle.uses_sharded_strategy and not handle.needs_unshard():
+                handle.reshard(True)
+                handle.post_reshard()
+            handle._prefetched = False
+
+    def abandon_forward(self) -> bool:
+        """Forget a forward pass that ended halfway on every rank. Returns False if this torch has no way to."""
+        for state in (*self._fsdp1, *filter(None, (module._handle for module in self._fsdp1))):
+            name = "training_state" if isinstance(state, nn.Module) else "_training_state"
+            setattr(state, name, type(getattr(state, name)).IDLE)
+        if self._fsdp2:
+            if not hasattr(self._fsdp2[0], "reset_iter_state"):
+                return False
+            self._fsdp2[0].reset_iter_state()
+        return True
+
+    def _cut(self, model: nn.Module, world_size: int) -> None:
+        for name, module in model.named_modules():
+            if isinstance(module, FullyShardedDataParallel) and module._handle is not None:
+                handle: Any = module._handle
+                self.holders += [handle.flat_param, *(handle.flat_param._params or ())]
+                self.pieces += _flat_pieces(name, handle, world_size)
+                self.reuses_buffers |= handle._offload_params
+        flattened = {id(holder) for holder in self.holders}
+        for name, parameter in model.named_parameters():
+            if id(parameter) not in flattened:
+                shards = 1
+                if isinstance(parameter, DTensor):
+                    placed = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
+                    shards = math.prod(size for size, placement in placed if not placement.is_replicate())
+                self.holders.append(parameter)
+                self.pieces.append(HeldPiece(layer_of(name), world_size / shards, parameter))
+
+
+def _flat_pieces(prefix: str, handle: Any, world_size: int) -> list[HeldPiece]:
+    """Cut an FSDP1 flat parameter at its layers. Those outside this rank's shard get empty pieces."""
+    flat = handle.flat_param
+    replicas = world_size / (handle.world_size if handle.uses_sharded_strategy else 1)
+    stretches: list[tuple[str, int, int]] = []
+    for name, info in zip(flat._fqns, flat._shard_param_infos, strict=True):
+        layer = layer_of(f"{prefix}.{name}".lstrip("."))
+        start, stop = (info.offset_in_shard, info.offset_in_shard + info.numel_in_shard) if info.in_shard else (0, 0)
+        if stretches and stretches[-1][0] == layer and stretches[-1][2] == start:
+            start = stretches.pop()[1]
+        stretches.append((layer, start, stop))
+    return [HeldPiece(layer, replicas, flat, slice(start, stop)) for layer, start, stop in stretches]

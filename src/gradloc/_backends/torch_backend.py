@@ -1,0 +1,270 @@
+"""The backend for a plain torch model, and for one under DDP, FSDP1 or FSDP2."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from gradloc._backends import activations, layers, memory
+from gradloc._backends.base import Backend, PassFailed, Replay, Replayed, Topology
+from gradloc._backends.parking import ParkedGrads, local
+from gradloc._backends.recorded import RecordedPass, backward_with, position_norms
+from gradloc._backends.routes import Routes, holding_routes, routing_modules
+from gradloc._backends.sharding import Sharding
+from gradloc._backends.shards import Shard, ShardLayout
+from gradloc._backends.side_effects import leaving_no_trace, random_state, set_random_state
+from gradloc._batch import MicroBatch
+
+T = TypeVar("T")
+_WAIT_FOR_OTHER_FAILURES = timedelta(seconds=20)
+
+
+class TorchPass(RecordedPass):
+    """A recorded pass with all that it takes to run it again."""
+
+    def __init__(self, forward: Callable[[], Any], batch: MicroBatch, holders: Sequence[Tensor]) -> None:
+        super().__init__(batch)
+        self.routes: Routes = {}
+        self._forward, self._holders = forward, holders
+        self._random_state = random_state(self.device)
+        self._autocast = torch.is_autocast_enabled(self.device.type), torch.get_autocast_dtype(self.device.type)
+        self._backward_ended = False
+        self._witness: tuple[Tensor, weakref.ref[Tensor], int] | None = None
+
+    def forward_again(self) -> Sequence[Any]:
+        set_random_state(self.device, self._random_state)
+        enabled, dtype = self._autocast
+        with torch.autocast(self.device.type, dtype=dtype, enabled=enabled):
+            return _as_sequence(self._forward())
+
+    def was_discarded(self) -> bool:
+        if not self._backward_ended:
+            return self.had_backward
+        if self._witness is None:
+            return False
+        holder, seen, version = self._witness
+        grad = holder.grad
+        return grad is None or (grad is seen() and grad._version != version and not bool(local(grad).any()))
+
+    def _keep_cotangent(self, index: int, grad: Tensor | None) -> None:
+        super()._keep_cotangent(index, grad)
+        # Queued from a callback, so that it runs after those in which FSDP and DDP put the gradient in place.
+        engine = torch.autograd.Variable._execution_engine
+        engine.queue_callback(lambda: engine.queue_callback(self._note_backward_end))
+
+    def _note_backward_end(self) -> None:
+        self._backward_ended = True
+        for holder in self._holders:
+            if holder.grad is not None:
+                self._witness = holder, weakref.ref(holder.grad), holder.grad._version
+                return
+
+
+class TorchBackend(Backend):
+    """A model whose gradient is in `.grad`, trained by all ranks of the default process group."""
+
+    def __init__(self, model: nn.Module, sequence_group: "dist.ProcessGroup | None" = None) -> None:
+        self._model, self._distributed = model, dist.is_available() and dist.is_initialized()
+        rank, size = (dist.get_rank(), dist.get_world_size()) if self._distributed else (0, 1)
+        self.topology = Topology(rank=rank, size=size)
+        self.share_rows_in(sequence_group)
+        self._sharding = Sharding(model, size)
+        order = {name: index for index, name in enumerate(layers.modules_by_name(model))}
+        names = sorted({piece.layer for piece in self._sharding.pieces}, key=lambda name: (order.get(name, -1), name))
+        self.layout = ShardLayout(names, self._sharding.pieces)
+        self._embedding, self._routers = layers.input_embedding(model), routing_modules(model)
+        self.vocabulary = getattr(self._embedding, "num_embeddings", None)
+        self._compiled = layers.is_compiled(model)
+        self._failures = 0
+
+    def share_rows_in(self, group: "dist.ProcessGroup | None") -> None:
+        """Name this rank's sequence-parallel peers. They are consecutive ranks, and the first speaks for them."""
+        self._sequence_group, topology = group, self.topology
+        peers = 1 if group is None else dist.get_world_size(group)
+        data_rank, peer = divmod(topology.rank, peers)
+        first = data_rank * peers
+        if group is not None and dist.get_process_group_ranks(group) != list(range(first, first + peers)):
+            raise ValueError("GradLoc needs each sequence-parallel group to hold consecutive ranks.")
+        self.topology = replace(
+            topology, data_rank=data_rank, data_size=topology.size // peers, speaks=peer == 0, sequence_slice=peer
+        )
+
+    def record(self, forward: Callable[[], T], batch: MicroBatch) -> tuple[T, TorchPass]:
+        recorded = TorchPass(forward, batch, self._sharding.holders)
+
+        def embedded(ids: Tensor, output: Tensor) -> None:
+            if torch.is_autocast_enabled(output.device.type):
+                recorded.note_type(torch.get_autocast_dtype(output.device.type))
+            if recorded.fed_ids is None:
+                recorded.keep_embedding(ids, output)
+
+        before = memory.allocated(recorded.device)
+        with self._hooked(recorded, embedded):
+            result = forward()
+        recorded.activation_bytes = max(memory.allocated(recorded.device) - before, 0)
+        recorded.keep(_as_sequence(result))
+        if recorded.fed_ids is None:  # the hook did not run, as happens inside a compiled function
+            self._compiled |= self._embedding is not None and bool(batch.input_ids.numel())
+            recorded.note_type(layers.computing_type(self._model, recorded.device))
+        if recorded.device.type == "cuda" and torch.get_float32_matmul_precision() != "highest":
+            recorded.note_type(torch.float16)  # TensorFloat-32 has its precision
+        return result, recorded
+
+    def gradient(self) -> Shard:
+        return [piece.of(piece.holder.grad) for piece in self._sharding.pieces]
+
+    def weights(self) -> Shard:
+        return [piece.of(piece.holder) for piece in self._sharding.pieces]
+
+    def weights_changed(self) -> None:
+        self._sharding.reshard()
+        torch.clear_autocast_cache()
+
+    def clear_gradient(self) -> None:
+        for holder in self._sharding.holders:
+            holder.grad = None
+
+    def park_gradient(self) -> ParkedGrads:
+        def cut(grads: Mapping[int, Tensor | None]) -> Shard:
+            return [piece.of(grads[id(piece.holder)]) for piece in self._sharding.pieces]
+
+        return ParkedGrads(self._sharding.holders, cut, copy=self._sharding.reuses_buffers)
+
+    def undisturbed(self, recorded: RecordedPass) -> AbstractContextManager[None]:
+        return leaving_no_trace(list(self._model.modules()), recorded.device)
+
+    def by_position(self, values: Tensor, agree: Callable[[], None]) -> None:
+        if self.topology.data_size < self.topology.size:
+            agree()
+            # Over the sequence-parallel group, whose members each saw a slice of the positions.
+            dist.all_reduce(values, group=self._sequence_group)
+
+    def replay(self, replays: Sequence[Replay], agree: Callable[[], None]) -> list[Replayed]:
+        results = []
+        for replay in replays:
+            with self._guarded(agree, forward_only=replay.cotangents is None):
+                results.append(self._replay(replay))
+        return results
+
+    def _replay(self, replay: Replay) -> Replayed:
+        recorded, result = replay.recorded, Replayed()
+        assert isinstance(recorded, TorchPass)
+        fed: list[Tensor] = []
+
+        def embedded(ids: Tensor, output: Tensor) -> None:
+            if not fed:
+                fed.append(ids)
+                result.embedding_norms = position_norms(output)
+
+        with ExitStack() as stack:
+            stack.enter_context(self._hooked(recorded, embedded))
+            if replay.blocked is not None and not self._compiled:
+                stack.enter_context(activations.blocking(self._embedding, layers.blocks(self._model), replay.blocked))
+            if replay.watch and not self._compiled:
+                blocks = layers.blocks(self._model)
+                stack.enter_context(activations.finding_nonfinite(self._embedding, blocks, result.nonfinite))
+            if replay.cotangents is None:
+                stack.enter_context(_without_offload(self._sharding.units))
+            with torch.set_grad_enabled(replay.cotangents is not None):
+                outputs = recorded.forward_again()
+            result.outputs = [None if each is None else each.detach() for each in outputs]
+            result.same_inputs = _shapes(outputs) == _shapes(recorded.outputs) and (
+                not fed or recorded.fed_ids is None or torch.equal(fed[0], recorded.fed_ids)
+            )
+            if replay.cotangents is not None:
+                # Even the wrong pass needs its backward half, or this rank would leave the others waiting.
+                zeros = [
+                    torch.zeros_like(each) if each is not None and each.requires_grad else None for each in outputs
+                ]
+                backward_with(outputs, replay.cotangents if result.same_inputs else zeros)
+        return result
+
+    @contextmanager
+    def _hooked(self, recorded: TorchPass, embedded: Callable[[Tensor, Tensor], None]) -> Iterator[None]:
+        """Hold the routes, and show the embedding's input and output. A new hook would recompile a compiled model."""
+
+        def after_embedding(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+            if not torch.compiler.is_compiling() and args and output.dim() == 3:
+                embedded(args[0], output)
+
+        with ExitStack() as hooks:
+            if not self._compiled:
+                if self._embedding is not None:
+                    hooks.enter_context(self._embedding.register_forward_hook(after_embedding))
+                hooks.enter_context(holding_routes(self._routers, recorded.routes))
+            yield
+
+    @contextmanager
+    def _guarded(self, agree: Callable[[], None], *, forward_only: bool) -> Iterator[None]:
+        """The model's collectives are not ours, so the ranks agree before the host's code, and again at its door."""
+        calls = [int(self._compiled)]  # of the model and of its sharded units: how far this rank has come
+
+        def enter(*_: Any) -> None:
+            if not calls[0]:
+                agree()
+            calls[0] += 1
+
+        agree()
+        try:
+            with ExitStack() as hooks:
+                if self._distributed and not self._compiled:
+                    for module in {self._model, *self._sharding.units}:
+                        hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                yield
+        except Exception as error:
+            if self._distributed and calls[0] and not (forward_only and self._can_go_on(calls[0])):
+                raise PassFailed(
+                    f"An extra model pass of GradLoc's failed on rank {self.topology.rank} ({type(error).__name__}: "
+                    f"{error}). The model is left halfway through it, so training on would be wrong. Resume from a "
+                    "checkpoint; bisect_budget_steps=0, profile_every=0 and step_size_pass=False turn the extra passes "
+                    "off."
+                ) from error
+            raise
+        finally:
+            if forward_only:
+                self._sharding.reshard()
+
+    def _can_go_on(self, calls: int) -> bool:
+        """Whether a forward pass that failed has left no rank waiting inside the model."""
+        if self._sharding.units and self.topology.size > 1:
+            # The process group cannot tell, since the others may be in a collective. Its store is a way around it.
+            store, self._failures = dist.distributed_c10d._get_default_store(), self._failures + 1
+            key = f"gradloc/{dist.group.WORLD._get_sequence_number_for_group()}/{self._failures}/{calls}"  # type: ignore[union-attr]
+            if store.add(key, 1) == self.topology.size:
+                store.set(f"{key}/all", "")
+            try:
+                store.wait([f"{key}/all"], _WAIT_FOR_OTHER_FAILURES)
+            except RuntimeError:
+                return False
+        return self._sharding.abandon_forward()
+
+
+@contextmanager
+def _without_offload(units: Sequence[nn.Module]) -> Iterator[None]:
+    """Activation offload replaces a unit's `forward`, and in training mode expects a backward pass after each call.
+
+    Only that module leaves training mode. Dropout lies further in, and stays as it was recorded.
+    """
+    inner = (getattr(unit, "_fsdp_wrapped_module", unit) for unit in units[1:])
+    wrapped = [module for module in inner if module.training and "forward" in vars(module)]
+    for module in wrapped:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in wrapped:
+            module.training = True
+
+
+def _as_sequence(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, tuple | list) else [result]
+
+
+def _shapes(outputs: Sequence[Any]) -> list[Any]:
+    return [getattr(output, "shape", None) for output in outputs]

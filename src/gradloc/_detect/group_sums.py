@@ -1,0 +1,104 @@
+"""Sums over the responses to each prompt, and the metrics that follow from them.
+
+One prompt's responses lie on several ranks and in several mini-batches, and ranks only ever add vectors. So each
+prompt hashes to a line of a fixed table. A second hash shows which lines hold more than one prompt; those are left out.
+"""
+
+import hashlib
+import math
+from collections.abc import Hashable, Sequence
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from gradloc._batch import MicroBatch
+from gradloc._detect.token_sums import on_device
+
+# (lines, how many of 64 prompts go there). The thinly used sections still hold lone prompts when a batch has
+# thousands, so the table is then a random sample of the batch.
+_SECTIONS = ((256, 55), (128, 8), (64, 1))
+LINES = sum(lines for lines, _ in _SECTIONS)
+# Powers 0, 1 and 2 of: the second hash, the reward, D of correct responses, and D of wrong ones.
+SHAPE = (LINES, 4, 3)
+SIZE = math.prod(SHAPE)
+
+
+def group_sums(seen: Sequence[tuple[MicroBatch, Tensor | None, Tensor]]) -> Tensor:
+    """The flat table for (micro-batch, log-probs before an update or None, log-probs after it)."""
+    device = seen[0][2].device
+    table = torch.zeros(SHAPE, dtype=torch.float64, device=device)
+    seen = [item for item in seen if item[0].groups is not None]
+    places = [_place(group) for batch, _, _ in seen if batch.groups is not None for group in batch.groups]
+    if not places:
+        return table.flatten()
+
+    line, tag = on_device(torch.tensor(places), device).unbind(1)
+    reward, side, change = (torch.cat(column).double() for column in zip(*(_rows(*item) for item in seen), strict=True))
+    correct, wrong = torch.where(side > 0, change, math.nan), torch.where(side < 0, change, math.nan)
+    values = torch.stack([tag.double(), reward, correct, wrong], dim=1)
+    known = values.isfinite()
+    values = torch.where(known, values, 0.0)
+    return table.index_add_(0, line, torch.stack([known.double(), values, values.square()], dim=2)).flatten()
+
+
+def lone_prompts(table: Tensor) -> list[list[list[float]]]:
+    """The lines of a flat table that hold exactly one prompt."""
+    lines = table.view(SHAPE)
+    count, total, squares = lines[:, 0].unbind(1)
+    return lines[(count > 0) & (count * squares == total * total)].tolist()  # whole numbers: the test is exact
+
+
+def zero_variance_share(prompts: Sequence[Sequence[Sequence[float]]]) -> float | None:
+    """The share of prompts whose responses all got the same reward."""
+    rewards = [reward for _, reward, _, _ in prompts if reward[0] > 1]
+    flat = [_variance(reward) <= 1e-12 * reward[2] / reward[0] for reward in rewards]
+    return fmean(flat) if flat else None
+
+
+def step_size_metrics(prompts: Sequence[Sequence[Sequence[float]]]) -> dict[str, float | None]:
+    """The terms of `s * dE[D] + s^2 * dVar[D] / 2`, averaged over the prompts that have responses enough for each."""
+    pairs = [(correct, wrong) for _, _, correct, wrong in prompts if correct[0] and wrong[0]]
+    gaps = [correct[1] / correct[0] - wrong[1] / wrong[0] for correct, wrong in pairs]
+    spreads = [_variance(correct) - _variance(wrong) for correct, wrong in pairs if correct[0] > 1 and wrong[0] > 1]
+    first = fmean(gaps) if gaps else None
+    second = fmean(spreads) / 2 if spreads else None
+    gain = root = None
+    if first is not None and second is not None:
+        gain = first + second
+        root = -first / second if first * second < 0 else None
+    return {"first_order": first, "second_order": second, "gain": gain, "root": root, "prompts": float(len(pairs))}
+
+
+def _variance(powers: Sequence[float]) -> float:
+    count, total, squares = powers
+    return max(squares - total * total / count, 0.0) / (count - 1)
+
+
+def _place(group: Hashable) -> tuple[int, int]:
+    """A prompt's line and its second hash. Python's own `hash` differs from one process to the next."""
+    digest = hashlib.blake2b(str(group).encode(errors="backslashreplace"), digest_size=8).digest()
+    rest, tag = divmod(int.from_bytes(digest, "big"), 2**14)
+    rest, lot = divmod(rest, 64)
+    start = 0
+    for lines, lots in _SECTIONS:
+        if lot < lots:
+            break
+        start, lot = start + lines, lot - lots
+    return start + rest % lines, tag
+
+
+def _rows(batch: MicroBatch, before: Tensor | None, after: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each row: its reward; a number that is positive if it is correct and negative if wrong; D. NaN if unknown."""
+    device = after.device
+    unknown = torch.full(after.shape[:1], math.nan, device=device)
+    reward = unknown if batch.rewards is None else on_device(batch.rewards, device)
+    if before is None:
+        return reward, unknown, unknown
+    live = on_device(batch.weights, device) > 0
+    change = torch.where(live, after.detach().float() - on_device(before, device), 0.0).sum(1)
+    if batch.advantages is None:
+        side = torch.where(reward <= 0, -1.0, reward) * live.any(1)
+    else:
+        side = torch.where(live, on_device(batch.advantages, device), 0.0).sum(1)
+    return reward, side, change

@@ -1,0 +1,43 @@
+"""The facts about a spike that its causes are tested on."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradloc._record import Blamed, Profile, RowText
+from gradloc._search.probe import Measure
+
+
+@dataclass(frozen=True)
+class NotFinite:
+    """The first thing on the way from the loss's inputs to its gradient that is NaN or infinite."""
+
+    source: str
+    """A field of `MicroBatch`, the log-probs, a ratio, a further term, or the loss itself."""
+    padding: bool
+    """Whether it is so only at masked positions."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observed:
+    """One blamed thing."""
+
+    entry: Blamed  # its place in the record, with no cause yet
+    measure: Measure | None
+    values: dict[str, float]  # the factors of its gradient that are known, and `pull`, the root of summed cotangent^2
+    facts: dict[str, Any]  # they become the entry's `evidence`
+    not_finite: NotFinite | None = None
+    context: tuple[list[int], list[int]] | None = None  # the ids before and after it
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that is known of one spike beyond the search's finding."""
+
+    observed: list[Observed] = field(default_factory=list)
+    texts: list[tuple[RowText, list[int]]] = field(default_factory=list)  # not decoded yet; each with its prompt's ids
+    typical: dict[str, float] = field(default_factory=dict)  # medians over the rows that are not blamed
+    absent: list[str] = field(default_factory=list)  # what the host did not supply
+    not_finite: NotFinite | None = None
+    half_precision: bool = False  # whether the model computes in float16
+    padding_signal: float = 0.0  # the part of the squared backward signal that lies at masked input positions
+    profile: Profile | None = None

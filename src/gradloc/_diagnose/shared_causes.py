@@ -1,0 +1,36 @@
+"""The causes that a single spike and a whole run can both show. The caller has the evidence, and gives its sentence."""
+
+from gradloc._diagnose.advice import Host, Option
+from gradloc._diagnose.cause import Cause, lower
+
+
+def entropy_bonus(explanation: str, host: Host) -> Cause:
+    off = Option("Turn the entropy bonus off. If you need one, start a hundred times lower.", "no_entropy_bonus")
+    return Cause(
+        "entropy_bonus", explanation, (off, lower(host, "entropy_coefficient", 100, "Lower the entropy bonus."))
+    )
+
+
+def lower_auxiliary_loss(explanation: str) -> Cause:
+    text = (
+        "Lower the coefficient of the auxiliary loss, such as a z-loss or a load-balancing loss, and check its value."
+    )
+    return Cause("auxiliary_loss", explanation, (Option(text),))
+
+
+def padding(explanation: str) -> Cause:
+    text = (
+        "Pass the attention mask on to the model's attention, or remove the padding. A pad embedding of zero makes it "
+        "worse, since RMSNorm blows it up."
+    )
+    return Cause("padding", explanation, (Option(text),))
+
+
+def one_rank(rank: int, explanation: str) -> Cause:
+    text = f"Take the device of data-parallel rank {rank} out of the job, and resume from before the trouble."
+    return Cause("one_rank", explanation, (Option(text),))
+
+
+def unsampled_tokens(explanation: str) -> Cause:
+    text = "Set the response mask to 0 for tool output, and for all else that the policy did not sample."
+    return Cause("unsampled_tokens", explanation, (Option(text),))

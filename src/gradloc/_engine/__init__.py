@@ -1,1 +1,0 @@
-"""Everything that touches the model, its sharded gradient or other ranks."""

@@ -1,0 +1,79 @@
+"""Collectives that keep all ranks in step, also when one of them fails.
+
+Away from the quiet path, the only collective that may follow code that can raise is `exchange`. A rank that fails
+joins whichever exchange the others reach next, with its error in place of a value. They then raise `RankFailed`, so
+every rank leaves the block at the same collective.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+from gradloc._backends.base import Backend, PassFailed, Topology
+from gradloc._log import logger
+
+T = TypeVar("T")
+
+
+class RankFailed(Exception):
+    """Raised on every rank at once, with the first failed rank's error as its message."""
+
+
+class Collectives:
+    """Sums and exchanges over the world: the default process group, all of whose ranks train the model."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    @property
+    def topology(self) -> Topology:
+        return self._backend.topology
+
+    def add_up(self, values: Tensor) -> list[float]:
+        """Sum, and wait for the result. The caller must make sure that every rank gets here."""
+        if self.topology.size > 1:
+            dist.all_reduce(values)
+        return values.tolist()
+
+    def exchange(self, value: T) -> list[T]:
+        """Every rank's value, in the order of the world."""
+        return self._gather(value, None)
+
+    def exchange_by_data_rank(self, value: T) -> list[T]:
+        """The value of the peer that speaks for each data rank, in their order."""
+        topology = self.topology
+        replies = self.exchange((topology.data_rank, value) if topology.speaks else None)
+        return [value for _, value in sorted(filter(None, replies), key=lambda reply: reply[0])]
+
+    def agree(self) -> None:
+        """Go on only if no rank has failed."""
+        self._gather(None, None)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Turn an error on any rank inside the block into `RankFailed` on all of them."""
+        try:
+            yield
+        except (RankFailed, PassFailed):
+            raise
+        except Exception as error:
+            logger.debug("GradLoc failed on rank %d", self.topology.rank, exc_info=True)
+            self._gather(None, f"{type(error).__name__}: {error}")
+        self.agree()
+
+    def _gather(self, value: Any, error: str | None) -> list[Any]:
+        replies = [(value, error)] * self.topology.size
+        if len(replies) > 1:
+            dist.all_gather_object(replies, (value, error))  # on the current device, under NCCL
+        for rank, (_, failure) in enumerate(replies):
+            if failure is not None:
+                raise RankFailed(f"rank {rank}: {failure}")
+        return [reply for reply, _ in replies]
+
+
+def add(by_rank: Sequence[Sequence[float]]) -> list[float]:
+    """The sums of what an exchange returned."""
+    return [sum(values) for values in zip(*by_rank, strict=True)]

@@ -1,0 +1,68 @@
+"""The backward signal, by input position."""
+
+import torch
+from torch import Tensor, nn
+
+from gradloc._backends.recorded import RecordedPass
+from gradloc._search.census import FAR, Signal
+
+# More strong positions than this make a row that is loud as a whole, which no input explains.
+_MOST_STRONG = 32
+
+
+def fed_places(recorded: RecordedPass, sequence_slice: int) -> Tensor | None:
+    """For each position that the model saw, its flat index in `input_ids`, or -1 for filler.
+
+    Hosts feed rows as they are, moved to the left, or packed into one and perhaps cut among sequence-parallel
+    peers. The layout that reproduces the token ids is the one in use; None if none does.
+    """
+    fed, batch = recorded.fed_ids, recorded.batch
+    if fed is None or not batch.input_ids.numel():
+        return None
+    ids = batch.input_ids.to(fed.device)
+    index = torch.arange(ids.numel(), device=fed.device).view_as(ids)
+    real = torch.ones_like(ids).bool() if batch.attention_mask is None else batch.attention_mask.to(fed.device).bool()
+
+    def fit(places: Tensor) -> Tensor:
+        return nn.functional.pad(places[: fed.shape[1]], (0, max(fed.shape[1] - len(places), 0)), value=-1)
+
+    layouts = [
+        index[:, : fed.shape[1]],  # the last token predicts nothing, so some loops leave it out
+        torch.stack([fit(row[kept]) for row, kept in zip(index, real, strict=True)]),
+        # A vision-language model is cut only after its embedding.
+        fit(index[real][0 if fed.shape[1] >= int(real.sum()) else sequence_slice * fed.shape[1] :])[None],
+    ]
+    for places in layouts:
+        if places.shape == fed.shape and bool(((ids.flatten()[places] == fed) | (places < 0)).all()):
+            return places
+    return None
+
+
+def by_input(values: Tensor, places: Tensor, recorded: RecordedPass) -> Tensor:
+    """Move one value for each fed position into the layout of `input_ids`."""
+    spread = values.new_zeros(recorded.batch.input_ids.numel())
+    spread[places[places >= 0]] = values[places >= 0]
+    return spread.view(recorded.batch.input_ids.shape)
+
+
+def summarize(signal: Tensor, ids: Tensor, live: Tensor) -> Signal | None:
+    """One row's signal, given which of its response's tokens are `live`."""
+    if not bool(signal.isfinite().all()) or not bool(signal.any()):
+        return None
+    # Strong positions lie above the last wide gap. Without one, the peak stands for them.
+    top = signal.topk(min(len(signal), _MOST_STRONG + 1))
+    gaps = (top.values[:-1] > FAR * top.values[1:]) & (top.values[1:] > 0)
+    strong = top.indices[: int(gaps.nonzero().max()) + 1 if bool(gaps.any()) else 1]
+    # A signal that explodes higher up leaks to earlier positions, perhaps more than it stays. The source is the last.
+    last = int((signal >= top.values[0] / FAR).nonzero().max())
+    # A bad embedding explodes wherever its token stands.
+    sources = sorted({last, *strong[ids[strong] == ids[last]].tolist()})
+    predicted = last + 1 - (len(ids) - len(live))
+    return Signal(
+        energy=float(signal.square().sum()),
+        calm_energy=float(signal.index_fill(0, strong, 0).square().sum()),
+        source_id=int(ids[last]),
+        sources=tuple(sources),
+        strong=tuple(sorted(strong.tolist())),
+        loss_token=int(live[:predicted].sum()) if 0 <= predicted < len(live) and bool(live[predicted]) else None,
+    )

@@ -1,0 +1,162 @@
+"""Every token's share of a gradient G, from forward passes alone.
+
+Move the weights a step h along G, both ways, and score the batch at each. With c a token's cotangent,
+
+    share = c * (output(W + h G/|G|) - output(W - h G/|G|)) / (2 h |G|)
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradloc._backends.base import Backend, Replay
+from gradloc._backends.shards import Shard, move_along
+from gradloc._probe.collectives import Collectives, add
+from gradloc._probe.tokens import TokenTable, finite, on_host
+from gradloc._search.probe import TOTAL_TOLERANCE, NotTheRecordedPass
+
+# How far the log-probs of all tokens may move together, as a multiple of how far the heaviest may.
+_TOGETHER = 5.0
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Swept:
+    shares: list[dict[str, Tensor]]  # for each micro-batch of this rank, by term of the loss
+    auxiliary: float  # this rank's share in outputs that belong to no token
+    step_length: float
+    passes: int
+
+
+class Sweep:
+    """One sweep, which measures the shares of the `kept` tokens."""
+
+    def __init__(
+        self, backend: Backend, ranks: Collectives, tables: Sequence[TokenTable], kept: Sequence[Tensor]
+    ) -> None:
+        self._backend, self._ranks, self._tables = backend, ranks, tables
+        self._kept = kept
+        self._cotangents = [
+            {
+                index: torch.where(mask, each, 0) if index in table.per_token else each
+                for index, each in table.cotangents.items()
+            }
+            for table, mask in zip(tables, kept, strict=True)
+        ]
+        self.passes = 0
+
+    def run(self, direction: Shard, norm: float, loss_scale: float, computed_in: torch.dtype) -> Swept:
+        """`norm` is that of `direction` without the loss scale.
+
+        The weights are restored from a copy, since adding and subtracting is not exact.
+        """
+        # A central difference is best where its rounding error, eps / move, meets its bending, move^2.
+        move = torch.finfo(computed_in).eps ** (1 / 3)
+        step, pull = self._first_step(norm, move)
+        pairs = zip(self._backend.weights(), direction, strict=True)
+        origin = [None if piece is None or along is None else piece.clone() for piece, along in pairs]
+        try:
+            for attempt in range(1, _ATTEMPTS + 1):
+                sides = []
+                for sign in (1, -1):
+                    move_along(
+                        self._backend.weights(), origin, direction, sign * step / (norm * loss_scale), computed_in
+                    )
+                    self._backend.weights_changed()
+                    sides.append(self._score())
+                shares, auxiliary = self._shares(sides[0], sides[1], 2 * step * norm)
+                total, moved, noise = self._check(sides[0], sides[1], shares, auxiliary)
+                if attempt == _ATTEMPTS:
+                    break
+                if not abs(total - 1) <= TOTAL_TOLERANCE / 2 and not moved <= 2 * max(move, noise ** (1 / 3)):
+                    step *= move / min(moved, 1e3) / 2  # it bent, and a bent move understates the slope
+                elif noise * pull / (step * norm) > TOTAL_TOLERANCE / 2 and noise ** (1 / 3) > 2 * move:
+                    step, move = (
+                        step * noise ** (1 / 3) / move,
+                        noise ** (1 / 3),
+                    )  # the passes are noisier than rounding
+                else:
+                    break
+        finally:
+            for piece, before in zip(self._backend.weights(), origin, strict=True):
+                if piece is not None and before is not None:
+                    piece.copy_(before)
+            self._backend.weights_changed()
+        return Swept(shares, auxiliary, step, self.passes)
+
+    def _first_step(self, norm: float, move: float) -> tuple[float, float]:
+        """The step at which the heaviest tokens should move by `move`, and the norm of all cotangents.
+
+        A token with the share s moves by `step * norm * s / c`. The estimates predict s, and so does the signal.
+        """
+        sums = torch.zeros(5, dtype=torch.float64)
+        for table, kept, cotangents in zip(self._tables, self._kept, self._cotangents, strict=True):
+            pull = torch.where(kept, table.pull, 0)
+            # The signal at a position belongs mostly to the token that it predicts, but only in a row that is whole.
+            signal = finite(table.signal * (kept == table.live).all(dim=1, keepdim=True)).square()
+            predicting = torch.nn.functional.pad(signal, (1, 0))[:, table.prompt_width : -1]
+            estimates = torch.where(kept, table.estimate, 0).square()
+            # An output that is no log-prob moves on the scale of its own value.
+            others = sum(
+                float((each * table.output(index).abs().clamp(min=1)).square().sum())
+                for index, each in cotangents.items()
+                if index not in table.per_token
+            )
+            slopes = [finite(each.square() / pull).sum() for each in (estimates, predicting)]
+            sums += torch.stack([pull.square().sum() + others, estimates.sum(), slopes[0], signal.sum(), slopes[1]])
+        squares, *predictions = add(self._ranks.exchange_by_data_rank(sums.tolist()))
+        slope = max(each / total**2 if total else 0.0 for total, each in (predictions[:2], predictions[2:]))
+        length = math.sqrt(squares)
+        return move / norm * min(_TOGETHER * length, 1 / slope if slope else math.inf) or move, length
+
+    def _score(self) -> list[dict[int, Tensor]]:
+        results = self._backend.replay([Replay(table.recorded) for table in self._tables], self._ranks.agree)
+        self.passes += len(results)
+        if not all(self._ranks.exchange(all(result.same_inputs for result in results))):
+            raise NotTheRecordedPass
+        return [
+            {index: on_host(output) for index, output in enumerate(result.outputs) if output is not None}
+            for result in results
+        ]
+
+    def _shares(
+        self, ahead: list[dict[int, Tensor]], behind: list[dict[int, Tensor]], unit: float
+    ) -> tuple[list[dict[str, Tensor]], float]:
+        by_table, auxiliary = [], 0.0
+        for table, cotangents, first, second in zip(self._tables, self._cotangents, ahead, behind, strict=True):
+            terms = {"policy": torch.zeros_like(table.weights)}
+            for index, cotangent in cotangents.items():
+                slopes = torch.where(cotangent != 0, first[index] - second[index], 0) / unit
+                if index not in table.per_token:
+                    auxiliary += float((cotangent * slopes).sum())
+                elif index:
+                    term = table.term_of(index)
+                    terms[term] = terms.get(term, 0) + cotangent * slopes
+                else:
+                    terms["policy"] = torch.where(cotangent != 0, table.policy_cotangent() * slopes, 0)
+                    if "ref_log_probs" in table.given:
+                        terms["KL"] = cotangent * slopes - terms["policy"]
+            by_table.append(terms)
+        return by_table, auxiliary
+
+    def _check(
+        self,
+        ahead: list[dict[int, Tensor]],
+        behind: list[dict[int, Tensor]],
+        shares: list[dict[str, Tensor]],
+        auxiliary: float,
+    ) -> tuple[float, float, float]:
+        """The sum of all shares, how far the heaviest tokens moved, and the noise of a pass."""
+        sums, middles = [auxiliary, 0.0, 0.0], [torch.zeros(0, dtype=torch.float64)]
+        for table, kept, first, second, terms in zip(self._tables, self._kept, ahead, behind, shares, strict=True):
+            share, moves = sum(terms.values(), torch.zeros(()))[kept], (first[0] - second[0]).abs()[kept] / 2
+            sums = add([sums, [float(each.sum()) for each in (share, share.square() * moves, share.square())]])
+            middles.append(((first[0] + second[0]) / 2 - table.log_probs)[kept].abs())
+        # Between the two sides lies the recorded value. Bending moves a few tokens off it, and noise moves most.
+        off = torch.cat(middles)
+        parts = self._ranks.exchange_by_data_rank((sums, float(off.nanmedian()) if len(off) else 0.0))
+        total, moved, weight = add([part[0] for part in parts])
+        return total, moved / weight if weight else 0.0, max(part[1] for part in parts)

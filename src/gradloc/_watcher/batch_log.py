@@ -1,0 +1,54 @@
+"""The counts and metrics of one global step, which holds several optimizer steps."""
+
+import math
+from collections import Counter
+from statistics import fmean
+
+from gradloc._record import OptimizerStep, Profile
+
+_COUNTS = (
+    *("spikes", "backed_off", "probes", "replay_passes", "sweep_passes", "culprits"),
+    *("dropped", "skipped", "stopped", "clipped_layers"),
+)
+_METRIC_FACETS = ("term", "advantage_sign", "data_source")
+
+
+class BatchLog:
+    """It is filled during a global step, and read once at its end."""
+
+    def __init__(self) -> None:
+        self.steps: list[OptimizerStep] = []
+        self.counts: Counter[str] = Counter()
+        self.search_seconds = 0.0
+        self.profile: Profile | None = None
+        self._tau = math.inf
+
+    @property
+    def applied(self) -> int:
+        return sum(step.action in ("none", "dropped") for step in self.steps)
+
+    def add(self, step: OptimizerStep, tau: float) -> None:
+        self.steps.append(step)
+        self.counts.update({"spikes": int(step.spike), step.action: 1})
+        self._tau = tau
+
+    def metrics(self) -> dict[str, float | None]:
+        limits = [step.norm_threshold for step in self.steps if step.norm_threshold is not None]
+        values = {
+            **{name: float(self.counts[name]) for name in _COUNTS},
+            "search_seconds": self.search_seconds,
+            "grad_norm": fmean(step.grad_norm or 0 for step in self.steps),
+            "norm_threshold": fmean(limits) if limits else None,
+            "threshold": self._tau if math.isfinite(self._tau) else None,
+        }
+        if self.profile is not None:
+            shares = [each.share for each in self.profile.tokens]
+            main = {
+                "total": self.profile.total,
+                "largest_token": sum(shares[:1]),
+                "largest_16_tokens": sum(shares[:16]),
+            }
+            for facet in _METRIC_FACETS:
+                main |= {f"{facet}/{each.label}": each.share for each in self.profile.facets.get(facet, [])}
+            values |= {f"profile/{name}": share for name, share in main.items()}
+        return {f"gradloc/{name}": value for name, value in values.items()}

@@ -1,0 +1,174 @@
+"""The extra passes for one step: a spike's search, or a profile. Only `PassFailed` gets out of here."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from gradloc._backends.base import Backend
+from gradloc._backends.recorded import RecordedPass
+from gradloc._diagnose.evidence import Evidence
+from gradloc._log import Log
+from gradloc._probe.census import take_census
+from gradloc._probe.collectives import Collectives, RankFailed
+from gradloc._probe.evidence import gather_evidence
+from gradloc._probe.prober import ModelProber, spare_gradients
+from gradloc._probe.profile import build_profile
+from gradloc._probe.tokens import TokenTable
+from gradloc._record import Profile
+from gradloc._search.census import Census
+from gradloc._search.probe import Measure, NotTheRecordedPass
+from gradloc._search.run import Finding, find
+from gradloc._search.state import NotReproducible, Question, Remainder, Search
+from gradloc._settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Investigation:
+    """What became of one spike."""
+
+    finding: Finding
+    layers: tuple[float, ...]  # the spike's norm in each
+    evidence: Evidence = field(default_factory=Evidence)
+    probes: int = 0
+    replay_passes: int = 0
+    sweeps: int = 0
+    sweep_passes: int = 0
+    noise: float | None = None
+    dropped: Measure | None = None  # the gradient without what is blamed, if that is what the parameters now hold
+    remedy_passes: int = 0
+
+    @property
+    def norm(self) -> float:
+        return math.hypot(*self.layers)
+
+
+def unsearched(layers: tuple[float, ...], reason: str) -> Investigation:
+    finding = Finding(verdict="unattributed", reason=reason, remainder=Remainder(math.hypot(*layers)))
+    return Investigation(finding=finding, layers=layers)
+
+
+class _NoMemory(Exception):
+    """Raised on every rank."""
+
+
+class Investigator:
+    """Runs extra passes on one step's recorded micro-batches, and leaves no trace of them but a remedy's."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        settings: Settings,
+        log: Log,
+        recorded: Sequence[RecordedPass],
+        layers: tuple[float, ...],
+        loss_scale: float,
+    ) -> None:
+        self._backend, self._settings, self._log, self._ranks = backend, settings, log, Collectives(backend)
+        self._recorded, self._layers, self._loss_scale = recorded, layers, loss_scale
+        self._prober: ModelProber | None = None
+
+    def search(self, limit: float, tau: float) -> Investigation:
+        settings, search = self._settings, None
+        try:
+            with self._probing() as (prober, census, tables):
+                question = Question(
+                    norm=prober.norm,
+                    limit=limit,
+                    tau=tau,
+                    budget=settings.bisect_budget_steps,
+                    max_culprits=settings.max_culprits,
+                    max_sequences=settings.max_sequences,
+                    guided=settings.search == "guided",
+                )
+                search = Search(question, census, prober)
+                finding = find(search)
+                profile = self._profile(prober, tables)
+                evidence = gather_evidence(finding, census, tables, self._ranks, self._backend.vocabulary)
+                result = Investigation(
+                    finding=finding,
+                    layers=prober.layers,
+                    evidence=replace(evidence, profile=profile),
+                    replay_passes=search.passes["replay"],
+                )
+                if settings.on_spike == "drop" and finding.explained:
+                    result = _drop(result, search)
+        except _NoMemory as error:
+            self._log.once_for_all("there is no memory for a search", error)
+            result = unsearched(self._layers, "no_memory")
+        except RankFailed as failure:
+            self._log.once_for_all("a search failed, and its spike is recorded as unattributed", failure)
+            result = unsearched(self._layers, "error")
+        if result.dropped is None:
+            self._restore()
+        if self._prober is None or search is None:
+            return result
+        result = replace(result, sweeps=len(self._prober.sweeps), sweep_passes=self._prober.sweep_passes)
+        return replace(result, probes=search.passes["probe"], noise=search.noise)
+
+    def profile(self) -> tuple[Profile | None, int]:
+        """The profile of an ordinary step, and the passes that it took."""
+        profile = None
+        try:
+            with self._probing() as (prober, _, tables):
+                prober.sweep((), behind=False)
+                profile = self._profile(prober, tables)
+        except (RankFailed, _NoMemory) as failure:
+            self._log.once_for_all("a profile failed", failure)
+            profile = None
+        self._restore()
+        return profile, self._prober.sweep_passes if self._prober else 0
+
+    @contextmanager
+    def _probing(self) -> Iterator[tuple[ModelProber, Census, list[TokenTable]]]:
+        backend, ranks, recorded = self._backend, self._ranks, self._recorded
+        with ranks.together():
+            spares = ranks.exchange(spare_gradients(backend, max(each.activation_bytes for each in recorded)))
+        if None in spares:
+            raise _NoMemory(f"rank {spares.index(None)}: lower the micro-batch")
+        with ranks.together(), backend.undisturbed(recorded[0]), torch.no_grad():
+            tables = [TokenTable(each, backend.topology, self._loss_scale) for each in recorded]
+            most = 3 * self._settings.max_culprits  # room for twins, and for the tokens just behind the culprits
+            census = take_census(tables, backend, ranks, most)
+            self._prober = ModelProber(
+                backend,
+                ranks,
+                tables,
+                census,
+                loss_scale=self._loss_scale,
+                layers=self._layers,
+                spare=spares[backend.topology.rank] or 0,
+                most_tokens=most,
+            )
+            self._prober.make_room()
+            yield self._prober, census, tables
+
+    def _restore(self) -> None:
+        if self._prober is not None:
+            self._prober.restore()
+
+    def _profile(self, prober: ModelProber, tables: Sequence[TokenTable]) -> Profile | None:
+        """From the first sweep. Shades come from it too, unless it left the largest tokens out."""
+        if not prober.sweeps:
+            return None
+        swept, behind = prober.sweeps[0]
+        if not behind:
+            for table, terms in zip(tables, swept.shares, strict=True):
+                table.shares = sum(terms.values(), torch.zeros(()))
+        return build_profile(swept, tables, self._ranks, behind=behind)
+
+
+def _drop(case: Investigation, search: Search) -> Investigation:
+    """Replay without what is blamed, unless the search just has. A subtracted gradient is too noisy to train on."""
+    try:
+        replayed = search.replay()
+        dropped = replayed if replayed.norm <= search.question.limit else None
+    except (NotReproducible, NotTheRecordedPass) as error:
+        reason = "not_reproducible" if isinstance(error, NotReproducible) else "not_replayable"
+        case, dropped = (
+            replace(case, finding=replace(case.finding, reason=reason, remainder_verdict="unattributed")),
+            None,
+        )
+    return replace(case, dropped=dropped, remedy_passes=search.passes["replay"] - case.replay_passes)

@@ -1,0 +1,59 @@
+"""What GradLoc learns over a run, and keeps in its checkpoints."""
+
+from collections import deque
+from collections.abc import Sequence
+from statistics import median
+from typing import Any
+
+from gradloc._detect.health import Health
+from gradloc._detect.layer_clip import LayerClip
+from gradloc._detect.time_budget import TimeBudget
+from gradloc._detect.trigger import Trigger
+from gradloc._settings import Settings
+
+_HEALTHY_STEPS = 9
+
+
+class RunState:
+    """The same on every rank, but for the time budget's clocks."""
+
+    def __init__(self, settings: Settings, layer_names: Sequence[str]) -> None:
+        self.trigger = Trigger(settings.grad_norm_threshold, settings.auto_warmup_steps)
+        self.time_budget = TimeBudget(settings)
+        self.health = Health()
+        self.layer_clip = LayerClip(settings)
+        self.global_step = 0
+        self.spikes = 0
+        self._names = list(layer_names)
+        self._layer_norms: deque[Sequence[float]] = deque(maxlen=_HEALTHY_STEPS)
+
+    def note_healthy(self, layers: Sequence[float]) -> None:
+        if any(layers):
+            self._layer_norms.append(layers)
+
+    def healthy_layers(self) -> list[float] | None:
+        """Each layer's median norm over the last quiet steps."""
+        return [median(norms) for norms in zip(*self._layer_norms, strict=True)] or None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "global_step": self.global_step,
+            "spikes": self.spikes,
+            "layers": {"names": self._names, "profiles": list(self._layer_norms)},
+            **{key: part.state_dict() for key, part in self._parts().items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.global_step, self.spikes = int(state["global_step"]), int(state["spikes"])
+        if state["layers"]["names"] == self._names:
+            self._layer_norms.extend([float(norm) for norm in norms] for norms in state["layers"]["profiles"])
+        for key, part in self._parts().items():
+            part.load_state_dict(state[key])
+
+    def _parts(self) -> dict[str, Any]:
+        return {
+            "trigger": self.trigger,
+            "backoff": self.time_budget,
+            "health": self.health,
+            "layer_clip": self.layer_clip,
+        }

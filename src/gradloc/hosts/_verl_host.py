@@ -1,0 +1,125 @@
+"""verl's words for GradLoc's advice, the values in force, and the number of the global step."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from gradloc._diagnose.advice import Host
+from gradloc._log import Log
+from gradloc._watcher.monitor import Monitor
+from gradloc.hosts._verl_settings import KEYS
+
+_ACTOR, _ROLLOUT, _CORRECTION = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "algorithm.rollout_correction"
+# Without the sampler's own log-probs verl skips every rollout correction, and says nothing.
+_LOG_PROBS = {f"{_ROLLOUT}.calculate_log_probs": True}
+_ABSENT = object()
+
+
+class VerlHost(Host):
+    """Patched verl 0.7.0."""
+
+    SYNTAX = "hydra"
+    NUMBERS = {
+        "learning_rate": f"{_ACTOR}.optim.lr",
+        "epochs": f"{_ACTOR}.ppo_epochs",
+        "entropy_coefficient": f"{_ACTOR}.entropy_coeff",
+        "kl_coefficient": f"{_ACTOR}.kl_loss_coef",
+        "temperature": f"{_ROLLOUT}.temperature",
+    }
+    SWITCHES = {
+        "rollout_log_probs": _LOG_PROBS,
+        "truncate_token_weights": _LOG_PROBS
+        | {f"{_CORRECTION}.rollout_is": "token", f"{_CORRECTION}.rollout_is_threshold": 5.0},
+        "mask_drifting_rows": _LOG_PROBS
+        | {
+            f"{_CORRECTION}.rollout_rs": "geometric",
+            f"{_CORRECTION}.rollout_rs_threshold": 1.005,
+            f"{_CORRECTION}.rollout_rs_threshold_lower": 0.995,
+        },
+        "close_clip": {
+            f"{_ACTOR}.clip_ratio_low": 0.2,
+            f"{_ACTOR}.clip_ratio_high": 0.2,
+            f"{_ACTOR}.clip_ratio_c": 3.0,
+        },
+        "normalize_advantages": {"algorithm.adv_estimator": "grpo", "algorithm.norm_adv_by_std_in_grpo": True},
+        "clamp_kl": {f"{_ACTOR}.kl_loss_type": "low_var_kl"},
+        "no_entropy_bonus": {f"{_ACTOR}.entropy_coeff": 0},
+        "equal_token_weights": {f"{_ACTOR}.loss_agg_mode": "seq-mean-token-sum-norm"},
+        "sample_untruncated": {f"{_ROLLOUT}.top_p": 1.0, f"{_ROLLOUT}.top_k": -1},
+        "bfloat16": {f"{_ACTOR}.fsdp_config.dtype": "bfloat16", f"{_ROLLOUT}.dtype": "bfloat16"},
+    }
+    PRESETS = {"truncate_token_weights": "tis", "mask_drifting_rows": "seqclip", "layer_clip": "layerclip"}
+
+    @classmethod
+    def values_in(cls, config: Any, prefix: str = "") -> dict[str, Any]:
+        """The values that advice cares about, from the whole config or from its part under `prefix`."""
+        found = {}
+        for key in (*cls.NUMBERS.values(), *(key for switch in cls.SWITCHES.values() for key in switch)):
+            value = config if key.startswith(prefix) else _ABSENT
+            for name in key.removeprefix(prefix).split("."):
+                value = getattr(value, name, _ABSENT)
+            if value is None or isinstance(value, str | int | float):
+                found[key] = value
+        return found
+
+    def read_actor(self, actor_config: Any, optimizer: Any) -> None:
+        """What a worker knows by itself. A scheduler keeps the configured rate as `initial_lr`."""
+        self.config |= self.values_in(actor_config, f"{_ACTOR}.")
+        for group in getattr(optimizer, "param_groups", [])[:1]:
+            self.config[self.NUMBERS["learning_rate"]] = float(group.get("initial_lr", group["lr"]))
+
+    def read_driver(self, values: str | None, temperature: Any) -> None:
+        """What comes with a batch: `values_in` of the whole config as JSON, and the temperature."""
+        self.config |= json.loads(values or "{}")
+        if isinstance(temperature, int | float):
+            self.config[self.NUMBERS["temperature"]] = temperature
+
+    def own_key(self, name: str) -> str:
+        return f"{_ACTOR}.{name}" if name in KEYS else f"{_ACTOR}.gradloc.{name}"
+
+    def spell(self, key: str, value: Any) -> str:
+        return f"{key}={value}"
+
+    def where_to_paste(self, *, own: bool) -> str:
+        return ""
+
+
+class PluginHost(VerlHost):
+    """Today's verl, which has no launcher of ours, and other names for rejection."""
+
+    SWITCHES = VerlHost.SWITCHES | {
+        "mask_drifting_rows": _LOG_PROBS
+        | {f"{_CORRECTION}.rollout_rs": "seq_mean_k1", f"{_CORRECTION}.rollout_rs_threshold": 1.005}
+    }
+    PRESETS = {}
+
+    def own_key(self, name: str) -> str:
+        return f"++{super().own_key(name)}"  # Hydra needs that for a key that verl's own files do not declare
+
+
+class StepNumbers:
+    """verl's trainers send the step with each batch. A recipe with its own loop does not, so its updates are counted.
+
+    The count is the true step once a checkpoint's folder, `global_step_N`, has anchored it.
+    """
+
+    def __init__(self, monitor: Monitor, rank: int) -> None:
+        self._monitor, self._log, self._anchored = monitor, Log(rank), False
+
+    def note_checkpoint(self, folder: str | os.PathLike[str]) -> None:
+        """Call it before GradLoc's state is saved, and after it is loaded."""
+        for part in Path(folder).parts[-2:]:
+            if found := re.fullmatch(r"global_step_(\d+)", part):
+                self._monitor.state.global_step, self._anchored = int(found[1]), True
+
+    def next(self, sent: int | None) -> int:
+        counted = sent is None and not self._anchored
+        if counted and not self._monitor.step_is_counted:
+            self._log.say(
+                "this training loop sends no step number, so records count its updates. They take the true step "
+                "from the next checkpoint that is saved or loaded."
+            )
+        self._monitor.step_is_counted = counted
+        return self._monitor.state.global_step + 1 if sent is None else int(sent)
