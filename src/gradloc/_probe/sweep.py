@@ -18,9 +18,18 @@ from gradloc._probe.collectives import Collectives, add
 from gradloc._probe.tokens import TokenTable, finite, on_host
 from gradloc._search.probe import TOTAL_TOLERANCE, NotTheRecordedPass
 
-# How far the log-probs of all tokens may move together, as a multiple of how far the heaviest may.
+# A log-prob is a difference of logits, and inherits their rounding. A trained model's largest are about this size.
+_LOGITS = 20.0
+# In a large batch each token moves little, and the model bends first. This bounds the step, as a multiple of the one at
+# which a lone token of ordinary slope would move as far as it should. `make bench PART=accuracy` measures the result.
 _TOGETHER = 5.0
+# The first step is a prediction. The second corrects it by a bent move, and the third by a sound one.
 _ATTEMPTS = 3
+
+
+def _best_move(noise: float) -> float:
+    """How far a log-prob should move: a central difference errs by about noise / move + move^2 / 6, least here."""
+    return math.pow(3 * noise, 1 / 3)
 
 
 @dataclass(frozen=True)
@@ -53,8 +62,7 @@ class Sweep:
 
         The weights are restored from a copy, since adding and subtracting is not exact.
         """
-        # A central difference is best where its rounding error, eps / move, meets its bending, move^2.
-        move = torch.finfo(computed_in).eps ** (1 / 3)
+        move = _best_move(_LOGITS * torch.finfo(computed_in).eps)
         step, pull = self._first_step(norm, move)
         pairs = zip(self._backend.weights(), direction, strict=True)
         origin = [None if piece is None or along is None else piece.clone() for piece, along in pairs]
@@ -71,13 +79,13 @@ class Sweep:
                 total, moved, noise = self._check(sides[0], sides[1], shares, auxiliary)
                 if attempt == _ATTEMPTS:
                     break
-                if not abs(total - 1) <= TOTAL_TOLERANCE / 2 and not moved <= 2 * max(move, noise ** (1 / 3)):
-                    step *= move / min(moved, 1e3) / 2  # it bent, and a bent move understates the slope
-                elif noise * pull / (step * norm) > TOTAL_TOLERANCE / 2 and noise ** (1 / 3) > 2 * move:
-                    step, move = (
-                        step * noise ** (1 / 3) / move,
-                        noise ** (1 / 3),
-                    )  # the passes are noisier than rounding
+                needed = max(move, _best_move(noise))
+                if not math.isfinite(total):  # it overflowed, which tells nothing of the slope
+                    step *= torch.finfo(computed_in).eps ** 0.5
+                elif abs(total - 1) > TOTAL_TOLERANCE / 2 and moved > needed:
+                    step *= move / moved / 2  # it bent, and a bent move understates the slope
+                elif noise * pull / (step * norm) > TOTAL_TOLERANCE / 2 and needed > 2 * move:
+                    step, move = step * needed / move, needed  # noise beyond rounding would blur the total
                 else:
                     break
         finally:
@@ -90,14 +98,11 @@ class Sweep:
     def _first_step(self, norm: float, move: float) -> tuple[float, float]:
         """The step at which the heaviest tokens should move by `move`, and the norm of all cotangents.
 
-        A token with the share s moves by `step * norm * s / c`. The estimates predict s, and so does the signal.
+        A token with the share s moves by `step * norm * s / c`. The squared estimates predict s.
         """
-        sums = torch.zeros(5, dtype=torch.float64)
+        sums = torch.zeros(3, dtype=torch.float64)
         for table, kept, cotangents in zip(self._tables, self._kept, self._cotangents, strict=True):
             pull = torch.where(kept, table.pull, 0)
-            # The signal at a position belongs mostly to the token that it predicts, but only in a row that is whole.
-            signal = finite(table.signal * (kept == table.live).all(dim=1, keepdim=True)).square()
-            predicting = torch.nn.functional.pad(signal, (1, 0))[:, table.prompt_width : -1]
             estimates = torch.where(kept, table.estimate, 0).square()
             # An output that is no log-prob moves on the scale of its own value.
             others = sum(
@@ -105,12 +110,12 @@ class Sweep:
                 for index, each in cotangents.items()
                 if index not in table.per_token
             )
-            slopes = [finite(each.square() / pull).sum() for each in (estimates, predicting)]
-            sums += torch.stack([pull.square().sum() + others, estimates.sum(), slopes[0], signal.sum(), slopes[1]])
-        squares, *predictions = add(self._ranks.exchange_by_data_rank(sums.tolist()))
-        slope = max(each / total**2 if total else 0.0 for total, each in (predictions[:2], predictions[2:]))
+            sums += torch.stack(
+                [pull.square().sum() + others, estimates.sum(), finite(estimates.square() / pull).sum()]
+            )
+        squares, total, slope = add(self._ranks.exchange_by_data_rank(sums.tolist()))
         length = math.sqrt(squares)
-        return move / norm * min(_TOGETHER * length, 1 / slope if slope else math.inf) or move, length
+        return move / norm * min(_TOGETHER * length, total**2 / slope if slope else math.inf) or move, length
 
     def _score(self) -> list[dict[int, Tensor]]:
         results = self._backend.replay([Replay(table.recorded) for table in self._tables], self._ranks.agree)
