@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from support.hosts.scene import GROUP, ROWS, TAU, Scene, blamed, culprits
+from support.hosts.scene import GROUP, PROFILING, ROWS, TAU, Scene, assert_profiled, blamed, culprits
 
 from gradloc._tools.demo.tiny_model import tiny_tokenizer
 
@@ -83,6 +83,7 @@ def test_training_is_bit_identical(train, every_setup):
     assert [record["verdict"] for record in watched[0].records] == ["tokens"] * 3
     assert len(plain[0].applied) == 3
     assert [each.state for each in watched] == [each.state for each in plain]
+    assert_profiled(train(every_setup, scene, PROFILING, steps=3), plain)
 
 
 def test_drop_applies_the_gradient_of_the_other_tokens(train, every_setup):

@@ -6,8 +6,10 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from gradloc._diagnosis.advice import _TEXTS, advice_for, missing_evidence
-from support.hosts.scene import GROUP, Scene, assert_weighed_right, culprits
+from support.hosts.scene import CHANGES, GROUP, PROFILING, Scene, assert_profiled, assert_weighed_right, culprits
+
+from gradloc import Settings
+from gradloc.hosts._verl_host import PluginHost
 
 FSDP1, FSDP2 = "verl-0.9.1-fsdp1", "verl-0.9.1-fsdp2"
 ACTOR = "actor_rollout_ref.actor"
@@ -48,6 +50,8 @@ VARIANTS = {
     "fsdp1 no_sync": (FSDP1, NO_SYNC | {"fsdp_config.use_orig_params": True}),
     "fsdp2 no_sync": (FSDP2, NO_SYNC | {"entropy_coeff": 0.01, "model.enable_gradient_checkpointing": True}),
     "padded lora": (FSDP2, {"model.use_remove_padding": False, "model.lora_rank": 4}),
+    "ulysses": (FSDP2, {"ulysses_sequence_parallel_size": 2}),
+    "dynamic batches": (FSDP1, {"use_dynamic_bsz": True, "ppo_max_token_len_per_gpu": 100}),
     "bfloat16": (FSDP1, {"fsdp_config.mixed_precision.param_dtype": "bf16"}),
 }
 
@@ -58,7 +62,9 @@ def test_the_culprit_is_found_and_training_is_bit_identical(train, variant):
     watched = train(host, scene, {"step_size_pass": True}, steps=2, **options)
     assert [culprits(watched, record) for record in watched[0].records] == [scene.tokens] * 2
     assert watched[0].metrics[0]["gradloc/grad_norm"] == pytest.approx(watched[0].metrics[0]["grad_norm"][0], rel=1e-4)
-    assert [each.state for each in watched] == [each.state for each in train(host, scene, None, steps=2, **options)]
+    plain = train(host, scene, None, steps=2, **options)
+    assert [each.state for each in watched] == [each.state for each in plain]
+    assert_profiled(train(host, scene, PROFILING, steps=2, **options), plain)
     assert [message for message in watched[0].messages if "Training goes on" in message] == []
 
 
@@ -71,7 +77,10 @@ def test_drop_under_no_sync(train, host):
 
 def test_the_loss_scale_is_taken_out(train):
     scene = Scene().plant_advantage(9)
-    (record,) = train(FSDP2, scene, **{"fsdp_config.mixed_precision.param_dtype": "fp16"})[0].records
+    options = {"fsdp_config.mixed_precision.param_dtype": "fp16"}
+    watched = train(FSDP2, scene, **options)
+    assert_profiled(train(FSDP2, scene, PROFILING, **options), train(FSDP2, scene, None, **options))
+    (record,) = watched[0].records
     assert record["grad_norm"] == pytest.approx(float(scene.gradient().norm()), rel=0.02)
 
 
@@ -144,28 +153,28 @@ def test_the_trainer_refuses_distillation_and_workers_that_have_not_attached(ran
 
 
 def test_verl_accepts_all_advice(ranks):
-    advised = {key: advice_for(key, "verl 0.9.1") for key in _TEXTS}
-    overrides = [override for advice in advised.values() for override in advice["overrides"]]
-    overrides += [missing_evidence(["rollout_log_probs"], "verl 0.9.1")[0]["setting"], f"+{ACTOR}.spike_detection=True"]
-    assert {advice["preset"] for advice in advised.values()} == {None}
+    host, changes = PluginHost("verl 0.9.1", Settings()), dict.fromkeys(PluginHost.SWITCHES) | CHANGES
+    advised = {change: host.overrides(change, value) for change, value in changes.items()}
+    assert all(advised.values())
+    overrides = [*sum(advised.values(), []), f"+{ACTOR}.spike_detection=True"]
     assert ranks(1, launcher_errors, list(dict.fromkeys(overrides))) == [[None]]
 
-    def corrected(cause):
+    def corrected(change):
         from support.hosts.on_plugin import composed
         from verl import DataProto
         from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_add_to_batch as correct
 
         scene = faulty()
         scene.rollout_log_probs[0] = scene.old_log_probs[0]
-        config = composed(*advised[cause]["overrides"]).algorithm.rollout_correction
+        config = composed(*advised[change]).algorithm.rollout_correction
         columns = scene.padded([0, 11])
         given = DataProto.from_dict({name: each for name, each in columns.items() if name != "rollout_is_weights"})
         batch = correct(given, config)[0].batch
         weights = batch.get("rollout_is_weights", columns["rollout_is_weights"])
         return float(weights.max()), batch["response_mask"].any(dim=1).tolist()
 
-    assert ranks(1, corrected, "token_mismatch") == [(5.0, [True, True])]
-    assert ranks(1, corrected, "sequence_mismatch")[0][1] == [True, False]
+    assert ranks(1, corrected, "truncate_token_weights") == [(5.0, [True, True])]
+    assert ranks(1, corrected, "mask_drifting_rows")[0][1] == [True, False]
 
 
 def test_an_untested_version_gets_a_warning(ranks, tmp_path):

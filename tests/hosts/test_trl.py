@@ -1,13 +1,14 @@
 """What is particular to TRL. All faults are planted."""
 
+import ast
 import json
 import math
 
 import pytest
-from gradloc._diagnosis.advice import _TEXTS, advice_for
-from support.hosts.scene import GROUP, TAU, Scene, assert_weighed_right, culprits
+from support.hosts.scene import CHANGES, GROUP, PROFILING, TAU, Scene, assert_profiled, assert_weighed_right, culprits
 
-from gradloc._settings import settings_from
+from gradloc._settings import Settings, settings_from
+from gradloc.hosts._trl_host import TrlHost
 
 ONE, TWO = "trl-one-process", "trl-ddp"
 
@@ -53,7 +54,9 @@ def test_the_culprit_is_found_and_training_is_bit_identical(train, variant):
     watched = train(host, scene, {"step_size_pass": True}, steps=2, **options)
     assert culprits(watched, watched[0].records[0]) == scene.tokens
     assert watched[0].metrics[0]["gradloc/grad_norm"] == pytest.approx(watched[0].metrics[0]["grad_norm"], rel=1e-4)
-    assert [each.state for each in watched] == [each.state for each in train(host, scene, None, steps=2, **options)]
+    plain = train(host, scene, None, steps=2, **options)
+    assert [each.state for each in watched] == [each.state for each in plain]
+    assert_profiled(train(host, scene, PROFILING, steps=2, **options), plain)
     assert [message for message in watched[0].messages if "Training goes on" in message] == []
 
 
@@ -111,24 +114,25 @@ def test_a_token_that_the_sampler_could_not_score_is_no_spike(train):
     assert result.records == [] and math.isfinite(result.metrics[0]["gradloc/discrepancy/std"])
 
 
-@pytest.mark.parametrize("cause", ["token_mismatch", "sequence_mismatch"])
-def test_the_advice_on_a_mismatch_removes_the_spike(train, cause):
-    (result,) = train(ONE, faulty(), **arguments_in(advice_for(cause, "trl 1.20.0")))
+@pytest.mark.parametrize("change", ["truncate_token_weights", "mask_drifting_rows"])
+def test_the_advice_on_a_mismatch_removes_the_spike(train, change):
+    (result,) = train(ONE, faulty(), **arguments_for(change))
     assert result.records == []
 
 
-def arguments_in(advice):
-    pairs = (override.split("=") for override in advice["overrides"])
-    return {name: value if value[0].islower() else json.loads(value.lower()) for name, value in pairs}
+def arguments_for(change, value=None):
+    pairs = (override.split("=") for override in TrlHost("trl", Settings()).overrides(change, value))
+    return {name: ast.literal_eval(text) for name, text in pairs}
 
 
 def test_trl_accepts_all_advice(ranks, tmp_path):
-    advised = [advice_for(key, "trl 1.20.0") for key in _TEXTS]
-    configs = [arguments_in(advice) for advice in advised if advice["text"].endswith("GRPOConfig.")]
-    own = [arguments_in(advice) for advice in advised if advice["text"].endswith("attach.")]
-    assert len(configs) + len(own) == sum(bool(advice["overrides"]) for advice in advised) > 15
-    for settings in own:
-        settings_from({"grad_norm_threshold": TAU, **settings})
+    changes = dict.fromkeys(TrlHost.SWITCHES) | CHANGES
+    del changes["rollout_log_probs"]  # it would start vLLM
+    advised = {change: arguments_for(change, value) for change, value in changes.items()}
+    assert all(advised.values())
+    configs = [arguments for change, arguments in advised.items() if not hasattr(Settings(), change)]
+    for change in filter(lambda change: hasattr(Settings(), change), advised):
+        settings_from({"grad_norm_threshold": TAU, **advised[change]})
 
     def take_one_step():
         from support.hosts.on_trl import build

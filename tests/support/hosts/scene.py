@@ -21,6 +21,10 @@ ROWS, GROUP = 16, 2
 TAU = 200.0
 """About ten times the level of the healthy batch."""
 NO_CLIPPING = 1e12
+PROFILING = {"grad_norm_threshold": None, "spike_detection": False, "profile_every": 1}
+CHANGES = {"layer_clip": True, "on_spike": "drop", "bisect_budget_steps": 512, "max_time_share": 0.5}
+CHANGES |= {"learning_rate": 3e-7, "epochs": 2, "kl_coefficient": 1e-4, "temperature": 0.9}
+"""What advice may propose besides a host's switches."""
 _DEAD = END + 1  # a token that no row holds until a fault puts it there
 
 
@@ -197,6 +201,13 @@ def blamed(results, entries):
 
 def culprits(results, record):
     return set(zip(blamed(results, record["culprits"]), (each["position"] for each in record["culprits"]), strict=True))
+
+
+def assert_profiled(profiled, plain):
+    """Every step was swept, its shares add up, and training is bit for bit that of the host alone."""
+    totals = [line["gradloc/profile/total"] for line in profiled[0].metrics]
+    assert totals and all(math.isclose(total, 1, abs_tol=0.1) for total in totals), totals
+    assert [each.state for each in profiled] == [each.state for each in plain]
 
 
 def assert_weighed_right(scene, results):
