@@ -53,14 +53,17 @@ class MicroBatch:
     rewards: Tensor | None = None
 
 
-def unsampled(log_probs: Tensor, rollout_log_probs: Tensor | None, vocabulary: int) -> Tensor:
-    """The tokens that look as if the policy had not produced them.
+def is_filler(log_probs: Tensor, rollout_log_probs: Tensor) -> Tensor:
+    """A rollout's log-prob of exactly 0, for a token that the trainer doubts, stands for no log-prob at all."""
+    return (rollout_log_probs == 0) & (log_probs < -1)
 
-    All tokens with a probability under x / vocabulary together have less than x. A rollout's log-prob of exactly 0
-    for a token that the trainer doubts is a filler.
+
+def unsampled(log_probs: Tensor, rollout_log_probs: Tensor | None, vocabulary: int) -> Tensor:
+    """The tokens that look as if the policy had not produced them: fillers, and those that both sides find impossible.
+
+    All tokens with a probability under x / vocabulary together have less than x.
     """
     impossible = math.log(MOST_UNSAMPLED / vocabulary)
     if rollout_log_probs is None:
         return log_probs < impossible
-    filler = (rollout_log_probs == 0) & (log_probs < -1)
-    return filler | ((log_probs < impossible) & (rollout_log_probs < impossible))
+    return is_filler(log_probs, rollout_log_probs) | ((log_probs < impossible) & ~(rollout_log_probs >= impossible))

@@ -9,6 +9,7 @@ from gradloc._version import __version__
 
 # Each module has `main(argv) -> int`.
 _COMMANDS = {
+    "explain": ("gradloc._tools.report.explain", "say how a run stands, why, and what to change"),
     "show": ("gradloc._tools.report.show", "list a run's spikes in the terminal"),
     "report": ("gradloc._tools.report.page", "write a run's spikes to one HTML page"),
     "apply": ("gradloc._tools.patching.command", "apply the patch to verl 0.7.0"),

@@ -14,7 +14,7 @@ from typing import Any
 
 from gradloc._record import HealthLine, OfOneStep, Record
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 HEALTH_FILE = "health.jsonl"
 STATE_FILE = "gradloc_state.json"
 
@@ -63,7 +63,7 @@ class DumpFolder:
             self._used = sum(file.stat().st_size for file in files)
         freed = replacing.stat().st_size if replacing else 0
         # Profiles, and spikes that were not searched, leave half of the space to those that are.
-        searched = isinstance(stored, Record) and stored.reason != "backed_off"
+        searched = isinstance(stored, Record) and stored.reason not in ("backed_off", "ordinary")
         if self._used - freed + len(data) > self._limit * (1 if searched else 0.5):
             self.full |= searched
             if replacing:  # it would say that the search never ended

@@ -69,6 +69,17 @@ class ShardLayout:
             totals.index_add_(0, self._layer_numbers[places], values * self._fractions[places, None])
         return totals.T
 
+    def sample(self, shard: Shard, sizes: Sequence[int], stride: int) -> Tensor:
+        """Every `stride`th element of the pieces whose size is not 0, end to end. A missing piece counts as zeros."""
+        like = next(piece for piece in shard if piece is not None)
+        pairs = [(piece, size) for piece, size in zip(shard, sizes, strict=True) if size]
+        pieces = [like.new_zeros(size // stride) if piece is None else _every(piece, stride) for piece, size in pairs]
+        return torch.cat(pieces).float()
+
+    def sample_fractions(self, sizes: Sequence[int], stride: int) -> Tensor:
+        """For each element of a sample, this rank's part in it."""
+        return self._fractions.float().repeat_interleave(torch.tensor(sizes, device="cpu") // stride)
+
     def scale(self, shard: Shard, factors: Mapping[str, float]) -> None:
         """Multiply the named layers in place."""
         pairs = zip(self._pieces, shard, strict=True)
@@ -108,6 +119,10 @@ def move_along(weights: Shard, origin: Shard, direction: Shard, step: float, com
                 noise = torch.randint(1 << lost, moved.shape, generator=generator, dtype=torch.int32, device=device)
                 moved = ((moved.contiguous().view(torch.int32) + noise) & -(1 << lost)).view(torch.float32)
             chunk.copy_(moved)
+
+
+def _every(piece: Tensor, stride: int) -> Tensor:
+    return piece.reshape(-1)[stride - 1 :: stride]
 
 
 def _cpu_square(piece: Tensor) -> Tensor:

@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 
 from gradloc._batch import MicroBatch
-from gradloc._detect.token_sums import on_device
+from gradloc._detect.flat import on_device
+from gradloc._detect.token_sums import row_values
 
 # (lines, how many of 64 prompts go there). The thinly used sections still hold lone prompts when a batch has
 # thousands, so the table is then a random sample of the batch.
 _SECTIONS = ((256, 55), (128, 8), (64, 1))
 LINES = sum(lines for lines, _ in _SECTIONS)
-# Powers 0, 1 and 2 of: the second hash, the reward, D of correct responses, and D of wrong ones.
-SHAPE = (LINES, 4, 3)
+# Powers 0, 1 and 2 of: the second hash, the reward, D of correct responses, D of wrong ones, the advantage, and the sum
+# of reward and advantage.
+SHAPE = (LINES, 6, 3)
 SIZE = math.prod(SHAPE)
 
 
@@ -34,9 +36,10 @@ def group_sums(seen: Sequence[tuple[MicroBatch, Tensor | None, Tensor]]) -> Tens
         return table.flatten()
 
     line, tag = on_device(torch.tensor(places), device).unbind(1)
-    reward, side, change = (torch.cat(column).double() for column in zip(*(_rows(*item) for item in seen), strict=True))
+    reward, advantage, change = (torch.cat(column) for column in zip(*(_rows(*item) for item in seen), strict=True))
+    side = torch.where(advantage.isnan(), torch.where(reward <= 0, -1.0, reward), advantage)
     correct, wrong = torch.where(side > 0, change, math.nan), torch.where(side < 0, change, math.nan)
-    values = torch.stack([tag.double(), reward, correct, wrong], dim=1)
+    values = torch.stack([tag.double(), reward, correct, wrong, advantage, reward + advantage], dim=1)
     known = values.isfinite()
     values = torch.where(known, values, 0.0)
     return table.index_add_(0, line, torch.stack([known.double(), values, values.square()], dim=2)).flatten()
@@ -51,14 +54,24 @@ def lone_prompts(table: Tensor) -> list[list[list[float]]]:
 
 def zero_variance_share(prompts: Sequence[Sequence[Sequence[float]]]) -> float | None:
     """The share of prompts whose responses all got the same reward."""
-    rewards = [reward for _, reward, _, _ in prompts if reward[0] > 1]
-    flat = [_variance(reward) <= 1e-12 * reward[2] / reward[0] for reward in rewards]
+    rewards = [reward for _, reward, *_ in prompts if reward[0] > 1]
+    flat = [_is_flat(reward) for reward in rewards]
     return fmean(flat) if flat else None
+
+
+def advantage_agreement(prompts: Sequence[Sequence[Sequence[float]]]) -> float | None:
+    """The correlation of reward and advantage within groups, over those whose rewards differ."""
+    whole = [(reward, advantage, both) for _, reward, _, _, advantage, both in prompts if reward[0] == both[0] > 1]
+    spreads = [[_variance(each) for each in group] for group in whole if not _is_flat(group[0])]
+    if not spreads:
+        return None
+    reward, advantage, both = map(sum, zip(*spreads, strict=True))
+    return (both - reward - advantage) / 2 / math.sqrt(reward * advantage) if advantage else 0.0
 
 
 def step_size_metrics(prompts: Sequence[Sequence[Sequence[float]]]) -> dict[str, float | None]:
     """The terms of `s * dE[D] + s^2 * dVar[D] / 2`, averaged over the prompts that have responses enough for each."""
-    pairs = [(correct, wrong) for _, _, correct, wrong in prompts if correct[0] and wrong[0]]
+    pairs = [(correct, wrong) for _, _, correct, wrong, *_ in prompts if correct[0] and wrong[0]]
     gaps = [correct[1] / correct[0] - wrong[1] / wrong[0] for correct, wrong in pairs]
     spreads = [_variance(correct) - _variance(wrong) for correct, wrong in pairs if correct[0] > 1 and wrong[0] > 1]
     first = fmean(gaps) if gaps else None
@@ -68,6 +81,10 @@ def step_size_metrics(prompts: Sequence[Sequence[Sequence[float]]]) -> dict[str,
         gain = first + second
         root = -first / second if first * second < 0 else None
     return {"first_order": first, "second_order": second, "gain": gain, "root": root, "prompts": float(len(pairs))}
+
+
+def _is_flat(powers: Sequence[float]) -> bool:
+    return _variance(powers) <= 1e-12 * powers[2] / powers[0]
 
 
 def _variance(powers: Sequence[float]) -> float:
@@ -89,16 +106,11 @@ def _place(group: Hashable) -> tuple[int, int]:
 
 
 def _rows(batch: MicroBatch, before: Tensor | None, after: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row: its reward; a number that is positive if it is correct and negative if wrong; D. NaN if unknown."""
+    """For each row: its reward, its advantage and D. NaN if unknown."""
     device = after.device
-    unknown = torch.full(after.shape[:1], math.nan, device=device)
-    reward = unknown if batch.rewards is None else on_device(batch.rewards, device)
+    reward, advantage = row_values(batch, device)
     if before is None:
-        return reward, unknown, unknown
+        return reward, advantage, torch.full_like(reward, math.nan)
     live = on_device(batch.weights, device) > 0
     change = torch.where(live, after.detach().float() - on_device(before, device), 0.0).sum(1)
-    if batch.advantages is None:
-        side = torch.where(reward <= 0, -1.0, reward) * live.any(1)
-    else:
-        side = torch.where(live, on_device(batch.advantages, device), 0.0).sum(1)
-    return reward, side, change
+    return reward, advantage, torch.where(live.any(1), change.double(), math.nan)

@@ -1,12 +1,13 @@
 """Sums over tokens, and the metrics that follow from them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from gradloc._batch import MicroBatch
+from gradloc._detect.flat import FlatTokens, correlation, on_device, total
 
 RARE_PROBABILITY = 0.1
 EXTREME_RATIO = 5.0
@@ -14,85 +15,60 @@ EXTREME_ADVANTAGE = 20.0
 _LOG_RATIO_BOUND = 20.0  # keeps one absurd token from overflowing the sums
 
 FIELDS = (
-    *("scored", "surprise"),
-    *("with_old", "nonfinite_old", "extreme_ratio"),
+    *("scored", "surprise", "extreme_ratio"),
+    *("with_old", "nonfinite_old"),
     *("with_advantage", "extreme_advantage", "advantage_size"),
     *("compared", "excess", "excess_squared", "rare", "rare_excess", "rare_excess_squared"),
     *("paired", "weight", "objective", "inverse", "objective_inverse"),
+    *("live", "all_weight", "bonus"),
     *("rows", "width", "width_squared", "full_rows"),
+    *("rewarded", "reward", "reward_squared", "row_advantage", "row_advantage_squared", "reward_advantage"),
 )
 
 
-def token_sums(seen: Sequence[tuple[MicroBatch, Tensor]]) -> Tensor:
-    """One float64 for each of FIELDS. Nothing here waits for the device."""
-    device = seen[0][1].device
-
-    def flat(tensors: Sequence[Tensor | None]) -> Tensor:
-        """Concatenate one tensor for each micro-batch, with NaN for a missing one."""
-        parts = [
-            torch.full((like.numel(),), math.nan, device=device)
-            if tensor is None
-            else on_device(tensor, device).flatten()
-            for tensor, (_, like) in zip(tensors, seen, strict=True)
-        ]
-        return torch.cat(parts).double()
-
-    def evidence(name: str) -> tuple[Tensor, Tensor]:
-        """An optional field, and the live tokens whose micro-batch has it."""
-        tensors = [getattr(batch, name) for batch, _ in seen]
-        if all(tensor is not None for tensor in tensors):
-            return flat(tensors), live
-        given = [None if tensor is None else batch.weights for tensor, (batch, _) in zip(tensors, seen, strict=True)]
-        return flat(tensors), flat(given) > 0
-
-    weights = flat([batch.weights for batch, _ in seen])
-    live = weights > 0
-    now = flat([log_probs for _, log_probs in seen])
-    old, with_old = evidence("old_log_probs")
-    advantage, with_advantage = evidence("advantages")
-    trainer = torch.where(with_old, old, now)
-    log_rho = trainer - flat([batch.rollout_log_probs for batch, _ in seen])
-
-    scored = live & trainer.isfinite()
-    compared = live & log_rho.isfinite()
-    rare = compared & (trainer < math.log(RARE_PROBABILITY))
-    finite_advantage = live & advantage.isfinite()
-    paired = compared & finite_advantage
+def token_sums(tokens: FlatTokens) -> Tensor:
+    """One float64 for each of FIELDS."""
+    live, advantage, weights = tokens.live, tokens.advantages, tokens.weights
+    trainer = torch.where(tokens.with_old, tokens.old, tokens.now)
+    log_rho = trainer - tokens.rollout
+    scored, compared = live & trainer.isfinite(), live & log_rho.isfinite()
     log_rho = log_rho.clamp(-_LOG_RATIO_BOUND, _LOG_RATIO_BOUND)
     # rho - 1 and 1/rho - 1, so that the variances lose no digits when rho is close to 1.
     excess, inverse = log_rho.expm1(), (-log_rho).expm1()
-    objective = weights * advantage
-
-    def total(mask: Tensor, values: Tensor | None = None) -> Tensor:
-        return mask.sum(dtype=torch.float64) if values is None else torch.where(mask, values, 0.0).sum()
-
-    ends = [(batch.weights if batch.attention_mask is None else batch.attention_mask)[:, -1:] for batch, _ in seen]
-    shapes = [batch.weights.shape for batch, _ in seen]
-    layout = [sum(rows * width**power for rows, width in shapes) for power in range(3)]
+    objective, size = weights * advantage, advantage.abs()
     sums = [
-        total(scored),
-        total(scored, -trainer),
-        total(with_old),
-        total(with_old & ~scored),
-        total(scored & ((now - old).abs() > math.log(EXTREME_RATIO))),
-        total(with_advantage),
-        total(with_advantage & ~(advantage.abs() <= EXTREME_ADVANTAGE)),
-        total(finite_advantage, advantage.abs()),
-        total(compared),
-        total(compared, excess),
-        total(compared, excess.square()),
-        total(rare),
-        total(rare, excess),
-        total(rare, excess.square()),
-        total(paired),
-        total(paired, weights),
-        total(paired, objective),
-        total(paired, inverse),
-        total(paired, objective * inverse),
-        *on_device(torch.tensor(layout, dtype=torch.float64), device),
-        total(torch.cat([on_device(end, device).flatten() for end in ends]) != 0),
+        total(scored, -trainer, (tokens.now - tokens.old).abs() > math.log(EXTREME_RATIO)),
+        total(tokens.with_old, ~scored),
+        total(tokens.with_advantage, ~(size <= EXTREME_ADVANTAGE), size.nan_to_num(0, 0)),
+        total(compared, excess, excess.square()),
+        total(compared & (trainer < math.log(RARE_PROBABILITY)), excess, excess.square()),
+        total(compared & advantage.isfinite(), weights, objective, inverse, objective * inverse),
+        total(live, weights.nan_to_num(0, 0), tokens.bonus.nan_to_num(0, 0)),
     ]
-    return torch.stack(sums)
+    return torch.cat([*sums, *_row_sums(tokens)])
+
+
+def _row_sums(tokens: FlatTokens) -> list[Tensor]:
+    batches, device = [each.batch for each in tokens.passes], tokens.device
+    layout = [sum(len(batch.weights) * batch.weights.shape[1] ** power for batch in batches) for power in range(3)]
+    ends = [(batch.weights if batch.attention_mask is None else batch.attention_mask)[:, -1:] for batch in batches]
+    full = (torch.cat([on_device(end, device).flatten() for end in ends]) != 0).sum(dtype=torch.float64)
+    reward, advantage = (
+        torch.cat(column) for column in zip(*(row_values(each, device) for each in batches), strict=True)
+    )
+    advantage = advantage.nan_to_num(0, 0, 0)
+    pairs = total(reward.isfinite(), reward, reward.square(), advantage, advantage.square(), reward * advantage)
+    return [on_device(torch.tensor(layout, dtype=torch.float64), device), full[None], pairs]
+
+
+def row_values(batch: MicroBatch, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each row's reward and mean advantage, as float64. They are NaN where they are not known."""
+    unknown = torch.full((len(batch.weights),), math.nan, dtype=torch.float64, device=device)
+    reward = unknown if batch.rewards is None else on_device(batch.rewards, device).double()
+    if batch.advantages is None:
+        return reward, unknown
+    live = on_device(batch.weights, device) > 0
+    return reward, torch.where(live, on_device(batch.advantages, device).double(), 0.0).sum(1) / live.sum(1)
 
 
 def token_metrics(sums: Mapping[str, float]) -> dict[str, float | None]:
@@ -118,6 +94,11 @@ def token_metrics(sums: Mapping[str, float]) -> dict[str, float | None]:
         "discrepancy/rare_std": deviation("rare_excess", "rare"),
         "discrepancy/rare_mean": None if rare_excess is None else 1 + rare_excess,
         "discrepancy/covariance": covariance,
+        "health/reward": mean("reward", "rewarded"),
+        "health/reward_std": deviation("reward", "rewarded"),
+        "health/response_length": mean("live", "rows"),
+        "health/entropy_coefficient": mean("bonus", "all_weight"),
+        "pipeline/advantage_agreement": correlation(*(sums[name] for name in FIELDS[-6:])),
         "health/entropy": mean("surprise", "scored"),
         "health/truncated_share": mean("full_rows", "rows") if one_width else None,
         "health/extreme_ratio_share": mean("extreme_ratio", "with_old"),
@@ -125,8 +106,3 @@ def token_metrics(sums: Mapping[str, float]) -> dict[str, float | None]:
         "health/advantage_size": mean("advantage_size", "with_advantage"),
         "health/nonfinite_old_log_probs": sums["nonfinite_old"] if sums["with_old"] else None,
     }
-
-
-def on_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Move a tensor without making the host wait for an accelerator."""
-    return tensor.detach().to(device, non_blocking=device.type != "cpu")

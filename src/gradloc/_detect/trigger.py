@@ -1,41 +1,25 @@
-"""When a gradient norm is a spike."""
+"""When a gradient norm is a spike. docs/method.md gives the reasons for the rules, and docs/study.md their record."""
 
 import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from statistics import median
 from typing import Any
 
-_WINDOW = 64
-# The learnt threshold is this many robust deviations above the median, on a log scale, but within these multiples
-# of it. The upper one leaves room under a tenfold spike.
-_DEVIATIONS = 5.0
-_LEAST_MARGIN, _MOST_MARGIN = 3.0, 5.0
-# A step with few active tokens is judged as if this fraction were active: its gradient is small, and noisy.
-_LEAST_ACTIVE = 1 / 16
+from gradloc._batch import NEGLIGIBLE_ADVANTAGE
+from gradloc._detect.step_sums import StepSums
 
+_KEPT, _COMPARED, _FEWEST_ALIKE = 128, 32, 4
+# The learnt limit is this many robust deviations above the median, on a log scale, but within these multiples of it.
+# The upper one leaves room under a tenfold spike. Before a step has enough like it, only the last one is safe.
+_DEVIATIONS, _LEAST_MARGIN, _MOST_MARGIN, _UNFAMILIAR_MARGIN = 5.0, 3.0, 5.0, 10.0
+# A gradient that rests on n tokens varies by up to 1 + this / sqrt(n) beyond that of a large batch.
+_FEW_TOKENS = 6.0
+# Multiples of the clip limit: a spike even with nothing to compare it to; worth a look at once; and if it lasts.
+_ABSURD, _FAR_ABOVE_CLIP, _ABOVE_CLIP = 1000.0, 100.0, 10.0
 
-@dataclass(frozen=True)
-class Mass:
-    """Sums over all ranks' unmasked tokens, with w a token's aggregation weight.
-
-    A token's activity a is 1 if it has an advantage, and else the little that other terms give it. Counting by
-    activity makes steps comparable whatever the share of groups with nothing to learn from.
-    """
-
-    tokens: float
-    weight: float  # w
-    weight_sq: float  # w^2
-    active_tokens: float  # a^2
-    active_weight_sq: float  # (a w)^2
-    advantage_2: float = 0.0  # A^2
-    advantage_4: float = 0.0  # A^4
-
-    def scales(self, least_active: float = 0.0) -> tuple[float, float]:
-        """What the norm is proportional to: with the actual weights, and as if they were all equal."""
-        actual = math.sqrt(max(self.active_weight_sq, least_active * self.weight_sq))
-        equal = self.weight / self.tokens * math.sqrt(max(self.active_tokens, least_active * self.tokens))
-        return actual, equal
+MOST_WITHHELD = 5
+"""Under `auto`, the most finite steps in a row that are withheld without a culprit."""
 
 
 @dataclass(frozen=True)
@@ -44,57 +28,221 @@ class Limits:
 
     tau: float = math.inf
     norm: float = math.inf
+    learnt: bool = True  # False during the warm-up
 
-    def passed_by(self, norm: float) -> bool:
-        return not math.isfinite(norm) or norm > self.norm
+
+@dataclass(frozen=True)
+class Judgement:
+    """`kind` is quiet, ordinary, spike, or audit: no spike by the run's own standard, but far above the clip limit."""
+
+    kind: str
+    limits: Limits
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """One step of the history. The levels are logs of its norm over its two scales."""
+
+    level: float
+    level_if_equal: float
+    epoch: int
+    length: float  # of its mean row
+    norm: float
+    advantage: float
+    multiplier: float
 
 
 class Trigger:
-    """A fixed tau, or one learnt from the recent quiet steps. Spikes never enter the history.
+    """A pinned tau, or a limit learnt from the recent steps that are like this one.
 
-    A spike that the aggregation weights cause raises its own limit, so `auto` keeps a second history that ignores
-    how the weights are spread, and the lower of the two limits counts.
+    A spike that the aggregation weights cause would raise its own limit. So there is a second level that ignores how
+    the weights are spread, and the lower of the two limits counts.
     """
 
     def __init__(self, threshold: float | str | None, warmup_steps: int) -> None:
-        self._fixed = None if threshold is None or isinstance(threshold, str) else float(threshold)
+        self._pinned = None if threshold is None or isinstance(threshold, str) else float(threshold)
         self._warmup_steps = warmup_steps
-        self._history: deque[list[float]] = deque(maxlen=max(_WINDOW, warmup_steps))
-        self._advantages: deque[float] = deque(maxlen=_WINDOW)
+        self._history: deque[_Seen] = deque(maxlen=max(_KEPT, warmup_steps))
+        self._advantages: deque[float] = deque(maxlen=_COMPARED)
+        self._inherited: list[list[float]] = []  # the levels of a version 1 state, which had another scale
+        self._unexplained: deque[_Seen | None] = deque(maxlen=2 * MOST_WITHHELD)  # None for any other step
+        self._audited: float | None = None
+        self._lowest: float | None = None
 
     @property
-    def advantage_level(self) -> float:
-        """The size of the larger advantages in recent steps that had any, but at most 1."""
-        return min(sorted(self._advantages)[len(self._advantages) * 9 // 10], 1.0) if self._advantages else 1.0
+    def learns(self) -> bool:
+        return self._pinned is None
 
-    def limits(self, mass: Mass) -> Limits:
-        if self._fixed is not None:
-            return Limits(self._fixed, self._fixed * math.sqrt(mass.weight_sq) if mass.tokens else math.inf)
-        if len(self._history) < self._warmup_steps:
-            return Limits()
-        tau, equal_tau = (_upper_bound(logs) for logs in zip(*self._history, strict=True))
-        if not mass.tokens:
-            return Limits(tau)
-        actual, equal = mass.scales(_LEAST_ACTIVE)
-        return Limits(tau, min(tau * actual, equal_tau * equal))
+    @property
+    def usual_advantage(self) -> float:
+        """The size of the larger advantages in recent steps. It is 1 until there were real ones, and never more."""
+        return min(median(self._advantages), 1.0) if self._advantages else 1.0
 
-    def learn(self, norm: float, mass: Mass) -> None:
-        """Take in a quiet step. One with next to nothing to learn from says nothing about the others."""
-        if 0 < mass.advantage_2 < math.inf:
-            self._advantages.append(math.sqrt(mass.advantage_4 / mass.advantage_2))
-        if norm > 0 and mass.active_tokens >= 1:
-            self._history.append([math.log(norm / scale) for scale in mass.scales()])
+    def judge(self, norm: float, sums: StepSums, epoch: int, clip: float | None) -> Judgement:
+        if self._pinned is not None:
+            limits = Limits(self._pinned, self._pinned * math.sqrt(sums.weight_sq) if sums.tokens else math.inf)
+            return Judgement("quiet" if math.isfinite(norm) and norm <= limits.norm else "spike", limits)
+        seen = self._see(norm, sums, epoch)
+        warm, clip = len(self._history) >= self._warmup_steps, (clip or math.inf) * max(sums.weight, 1)
+        limit, most_ordinary = self._limit(seen, sums, warm)
+        if not warm and self._lowest is None:
+            limit, most_ordinary = min(limit, _ABSURD * clip), min(most_ordinary, _ABSURD * clip)
+        # Tau counts the tokens that have an advantage, but no fewer than a sixteenth of all.
+        unit = math.sqrt(max(sums.active_weight_sq, sums.weight_sq / 16))
+        limits = Limits(limit / unit if 0 < unit < math.inf else math.inf, limit, warm)
+        if not math.isfinite(norm):
+            return Judgement("spike", limits)
+        if norm > limit:
+            return Judgement("ordinary" if norm <= most_ordinary else "spike", limits)
+        if self._needs_audit(norm, clip, warm):
+            self._audited = norm
+            return Judgement("audit", Limits(_ABOVE_CLIP * clip / (unit or 1), _ABOVE_CLIP * clip, False))
+        return Judgement("quiet", limits)
+
+    def learn(self, norm: float, sums: StepSums, epoch: int) -> None:
+        """Take in a step that was no spike, or what a spike's culprits left of it."""
+        if (seen := self._see(norm, sums, epoch)) is None:
+            return
+        self._unexplained.append(None)
+        self._add(seen)
+        if sums.large_advantage >= NEGLIGIBLE_ADVANTAGE:
+            self._advantages.append(sums.large_advantage)
+
+    def learn_unexplained(
+        self, norm: float, sums: StepSums, epoch: int, *, conclusive: bool = True, at_once: bool = False
+    ) -> float | None:
+        """Take in a spike that has no culprit. If half of the recent steps were such, theirs is the run's new level.
+
+        Args:
+            conclusive: whether it was searched. The level never moves on a spike that was not.
+            at_once: move the level whatever the recent steps were.
+
+        Returns:
+            The factor by which the level has then moved; infinite if there was none before.
+        """
+        if not self.learns or (seen := self._see(norm, sums, epoch)) is None:
+            return None
+        self._unexplained.append(seen)
+        spikes = [each for each in self._unexplained if each is not None]
+        if not (at_once or (conclusive and len(spikes) >= MOST_WITHHELD)):
+            return None
+        jump = math.inf
+        if self._history:  # moving it as a whole keeps the differences between epochs and lengths
+            jump = median(
+                each.level_if_equal - median(old.level_if_equal for old in self._alike(each)[0]) for each in spikes
+            )
+            moved = [
+                replace(
+                    old,
+                    level=old.level + jump,
+                    level_if_equal=old.level_if_equal + jump,
+                    norm=old.norm * math.exp(jump),
+                )
+                for old in self._history
+            ]
+            self._history = deque(moved, maxlen=self._history.maxlen)
+        for each in spikes:
+            self._add(each)
+        if self._lowest is None:
+            self._lowest = self._level()
+        self._unexplained.clear()
+        self._audited = norm
+        return math.exp(jump)
+
+    def rise(self) -> float | None:
+        """The present level over the lowest that the run has had."""
+        return None if self._lowest is None else math.exp(self._level() - self._lowest)
+
+    def _level(self) -> float:
+        recent = [each for each in self._history if each.epoch == 0][-16:] or list(self._history)[-16:]
+        return median(each.level for each in recent)
+
+    def _add(self, seen: _Seen) -> None:
+        self._history.append(seen)
+        if len(self._history) >= self._warmup_steps:
+            self._lowest = self._level() if self._lowest is None else min(self._lowest, self._level())
+
+    def _see(self, norm: float, sums: StepSums, epoch: int) -> _Seen | None:
+        """None for a step that says nothing about others: it has no gradient, or its advantages are rounding noise."""
+        if not sums.tokens or not 0 < min(sums.scales) < math.inf:
+            return None
+        small = sums.large_advantage < NEGLIGIBLE_ADVANTAGE * self.usual_advantage
+        if small and (self._advantages or sums.one_signed or not sums.advantage_2):
+            return None
+        logs = [math.log(norm / scale) if 0 < norm < math.inf else math.nan for scale in sums.scales]
+        seen = _Seen(logs[0], logs[1], min(epoch, 3), sums.tokens / sums.rows, norm, *sums.factors)
+        if self._inherited and sums.active_weight_sq:
+            old_scale = math.sqrt(sums.active_weight_sq)
+            change, inherited, self._inherited = math.log(old_scale / sums.scales[0]), self._inherited, []
+            for level, if_equal in inherited:
+                like = replace(seen, advantage=1.0, multiplier=1.0, norm=math.exp(level) * old_scale)
+                self._add(replace(like, level=level + change, level_if_equal=if_equal + change))
+        return seen if all(map(math.isfinite, astuple(seen))) else None
+
+    def _alike(self, seen: _Seen) -> tuple[list[_Seen], bool]:
+        """The latest steps of the same epoch whose rows are about as long; and whether there were enough of those."""
+        same_epoch = [each for each in self._history if each.epoch == seen.epoch]
+        alike = [each for each in same_epoch if 0.5 <= each.length / seen.length <= 2]
+        for steps in (alike, same_epoch):
+            if len(steps) >= min(_FEWEST_ALIKE, self._warmup_steps):
+                return steps[-_COMPARED:], steps is alike
+        return list(self._history)[-_COMPARED:], False
+
+    def _limit(self, seen: _Seen | None, sums: StepSums, warm: bool) -> tuple[float, float]:
+        """The limit, and the norm up to which this step would still be an ordinary one."""
+        if not self._history:
+            return math.inf, 0.0
+        if seen is None:  # whatever its scale, it may be as large as a usual step is
+            return (_MOST_MARGIN if warm else _UNFAMILIAR_MARGIN) * median(each.norm for each in self._history), 0.0
+        steps, familiar = self._alike(seen)
+        levels = [[each.level for each in steps], [each.level_if_equal for each in steps]]
+        usual = [math.exp(median(logs)) * scale for logs, scale in zip(levels, sums.scales, strict=True)]
+        margins = [_margin(logs) if warm and familiar else _UNFAMILIAR_MARGIN for logs in levels]
+        limit = min(norm * margin for norm, margin in zip(usual, margins, strict=True))
+        if not self._has_usual_factors(seen):
+            return limit, 0.0
+        return limit, min(usual) * max(*margins, _MOST_MARGIN) * (1 + _FEW_TOKENS / math.sqrt(sums.effective_tokens))
+
+    def _has_usual_factors(self, seen: _Seen) -> bool:
+        """Whether its advantages, its ratios and the spread of its weights are what this run's ordinary steps have."""
+
+        def factors(step: _Seen) -> tuple[float, float, float]:
+            return step.advantage, step.multiplier, math.exp(step.level_if_equal - step.level)
+
+        # Even if none has been seen yet, a group's only right answer is usual, and so is a ratio up to the dual clip.
+        floors = _MOST_MARGIN * self.usual_advantage, _MOST_MARGIN, 0
+        columns = zip(*map(factors, self._history), strict=True)
+        return all(
+            own <= max(floor, 2 * median(earlier), 1.5 * sorted(earlier)[len(earlier) * 49 // 50])
+            for own, floor, earlier in zip(factors(seen), floors, columns, strict=True)
+        )
+
+    def _needs_audit(self, norm: float, clip: float, warm: bool) -> bool:
+        if self._audited is not None and (warm or norm / self._audited > 1 / _FAR_ABOVE_CLIP):
+            return False
+        recent = [each.norm for each in self._history][-8:]
+        lasting = len(recent) == 8 and min(median(recent), norm) > _ABOVE_CLIP * clip
+        return lasting or (not warm and norm > _FAR_ABOVE_CLIP * clip)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"history": list(self._history), "advantages": list(self._advantages)}
+        return {
+            "steps": [astuple(each) for each in self._history],
+            "unexplained": [each and astuple(each) for each in self._unexplained],
+            "advantages": list(self._advantages),
+            "history": self._inherited,
+            "audited": self._audited,
+            "lowest": self._lowest,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        history = [[float(actual), float(equal)] for actual, equal in state["history"]]
-        self._history = deque(history, maxlen=self._history.maxlen)
-        self._advantages = deque(map(float, state["advantages"]), maxlen=_WINDOW)
+        self._history.extend(_Seen(*each) for each in state.get("steps", ()))
+        self._unexplained.extend(each and _Seen(*each) for each in state.get("unexplained", ()))
+        self._advantages.extend(each for each in map(float, state["advantages"]) if each >= NEGLIGIBLE_ADVANTAGE)
+        self._inherited = [[float(level), float(if_equal)] for level, if_equal in state["history"]]
+        self._audited, self._lowest = state.get("audited"), state.get("lowest")
 
 
-def _upper_bound(logs: tuple[float, ...]) -> float:
+def _margin(logs: list[float]) -> float:
     centre = median(logs)
     deviation = 1.4826 * median(abs(value - centre) for value in logs)  # that of a normal distribution
-    return math.exp(centre + min(max(_DEVIATIONS * deviation, math.log(_LEAST_MARGIN)), math.log(_MOST_MARGIN)))
+    return min(max(math.exp(min(_DEVIATIONS * deviation, 10)), _LEAST_MARGIN), _MOST_MARGIN)

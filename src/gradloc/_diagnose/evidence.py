@@ -40,4 +40,5 @@ class Evidence:
     not_finite: NotFinite | None = None
     half_precision: bool = False  # whether the model computes in float16
     padding_signal: float = 0.0  # the part of the squared backward signal that lies at masked input positions
+    policy_kl: float = 0.0  # between the old log-probs and the present ones, if there was an update in between
     profile: Profile | None = None

@@ -1,7 +1,10 @@
 """The causes that a single spike and a whole run can both show. The caller has the evidence, and gives its sentence."""
 
+import math
+
 from gradloc._diagnose.advice import Host, Option
 from gradloc._diagnose.cause import Cause, lower
+from gradloc._diagnose.wording import number
 
 
 def entropy_bonus(explanation: str, host: Host) -> Cause:
@@ -34,3 +37,16 @@ def one_rank(rank: int, explanation: str) -> Cause:
 def unsampled_tokens(explanation: str) -> Cause:
     text = "Set the response mask to 0 for tool output, and for all else that the policy did not sample."
     return Cause("unsampled_tokens", explanation, (Option(text),))
+
+
+TOO_FAR = 0.15
+"""A KL divergence for one batch's updates that is too large. Healthy runs of the tiny model stay under a third of it,
+and large models far below that."""
+
+
+def step_size(measured: str, divergence: float, host: Host) -> Cause:
+    """The divergence grows with the square of the step, and the advice aims at a hundredth of a nat."""
+    factor = min(max(math.sqrt(divergence / 0.01), 4), 20)
+    smaller = lower(host, "learning_rate", factor, f"Lower the learning rate about {factor:.0f}-fold.")
+    explanation = f"{measured} {number(divergence)} nats a token. Over {TOO_FAR} is more than a run usually survives."
+    return Cause("step_size", explanation, (smaller,))

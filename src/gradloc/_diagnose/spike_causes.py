@@ -8,7 +8,15 @@ from gradloc._diagnose.advice import Host, Option
 from gradloc._diagnose.cause import DROP, LAYER_CLIP, Cause, lower
 from gradloc._diagnose.evidence import Evidence, Observed
 from gradloc._diagnose.nonfinite import nonfinite_cause
-from gradloc._diagnose.shared_causes import entropy_bonus, lower_auxiliary_loss, one_rank, padding, unsampled_tokens
+from gradloc._diagnose.shared_causes import (
+    TOO_FAR,
+    entropy_bonus,
+    lower_auxiliary_loss,
+    one_rank,
+    padding,
+    step_size,
+    unsampled_tokens,
+)
 from gradloc._diagnose.wording import number, percent, term_share, where_it_lies
 from gradloc._record import Culprit, Factor, Input
 from gradloc._search.run import Finding
@@ -165,6 +173,18 @@ def _ratio_explosion(case: Case) -> Cause | None:
     return Cause("ratio_explosion", f"Its policy ratio is {case.size}, and no clip caught it.", options)
 
 
+def _step_size(case: Case) -> Cause | None:
+    return _moved_too_far(case.evidence, case.host) if case.top in (None, "advantage", "jacobian") else None
+
+
+def _moved_too_far(evidence: Evidence, host: Host) -> Cause | None:
+    if not evidence.policy_kl > TOO_FAR:
+        return None
+    return step_size(
+        "Since this batch was sampled, the policy has moved by a KL divergence of", evidence.policy_kl, host
+    )
+
+
 def _unsampled(case: Case) -> Cause | None:
     count, length = case.observed.facts.get("unsampled_in_row", 0), case.observed.facts["tokens_in_row"]
     if case.top not in (None, "jacobian", "importance_weight") or count < max(3, length / 10):
@@ -240,7 +260,7 @@ def _unknown(case: Case) -> Cause:
 
 _TESTS: tuple[Callable[[Case], Cause | None], ...] = (
     *(_nonfinite, _input, _advantage_outlier, _aggregation_weight, _other_term, _kl_term, _ratio_explosion),
-    *(_unsampled, _token_mismatch, _sequence_mismatch, _layer_explosion, _unknown),
+    *(_unsampled, _token_mismatch, _sequence_mismatch, _step_size, _layer_explosion, _unknown),
 )
 
 
@@ -274,8 +294,20 @@ def cause_of_whole(finding: Finding, evidence: Evidence, norm: float, host: Host
         return entropy_bonus(lies, host)
     if term_share(profile, "KL") >= 0.5:
         return Cause("kl_term", lies, _less_kl(host))
+    if cause := _moved_too_far(evidence, host):
+        return cause
     text = "Look for what changed at this step: the scale of the rewards, the data, or a setting."
     return Cause("unknown", f"No few tokens or rows explain it. {lies}".strip(), (Option(text),))
+
+
+def ordinary(norm: float, limit: float, *, audited: bool) -> Cause:
+    sentence = (
+        f"Its norm is {number(norm / limit)} times the learnt limit, but its advantages, ratios and weights are what "
+        "this run's ordinary steps have. A few tokens often hold much of a healthy gradient."
+    )
+    if audited:
+        sentence = "This run's norms lie far above its clip limit, so one step was searched. Nothing in it is to blame."
+    return Cause("ordinary", sentence, (Option("Nothing. The step was applied unchanged."),))
 
 
 def _unattributed(reason: str, host: Host) -> Cause:
@@ -307,6 +339,7 @@ def _unattributed(reason: str, host: Host) -> Cause:
             "It was not searched, to keep searches within their limits of time and disk.",
             Option("Allow searches more time.", "max_time_share", 1 if settings.max_time_share >= 0.5 else 0.5),
         ),
+        "ordinary": ("It needed no search.", Option("Nothing.")),
         "no_memory": ("There was no memory for a search.", Option("Free some memory, as with a smaller micro-batch.")),
         "interrupted": (
             "The search began, and has not ended. If the run died here, it most likely ran out of memory in a probe.",

@@ -45,12 +45,14 @@ def gather_evidence(
         sum(float(finite(table.pull)[~table.mask(finding.blamed)].square().sum()) for table in tables),
         sum(float(finite(table.signal)[~table.attended].square().sum()) for table in tables),
         sum(float(finite(table.signal).square().sum()) for table in tables),
+        sum(_moves(table) for table in tables),
+        sum(int((table.weights > 0).sum()) for table in tables),
     ]
     bad = [] if math.isfinite(finding.remainder.norm) else [view.not_finite() for view in views.values()]
 
     parts = ranks.exchange_by_data_rank((observed, texts, ordinary, sums, set(bad) - {None}))
     typical = _medians([row for part in parts for row in part[2]])
-    pull, at_padding, signal = (sum(part[3][index] for part in parts) for index in range(3))
+    pull, at_padding, signal, moves, count = (sum(part[3][index] for part in parts) for index in range(5))
     if pull and finding.blamed and 0 < finding.remainder.norm < math.inf:
         typical["jacobian"] = finding.remainder.norm / math.sqrt(pull)
     sources = [each for part in parts for each in part[4] if each is not None]
@@ -61,8 +63,15 @@ def gather_evidence(
         absent=[name for name in PER_TOKEN_EVIDENCE if name not in tables[0].given],
         not_finite=min(sources, key=lambda each: (SOURCES.index(each.source), each.padding), default=None),
         half_precision=any(table.recorded.computed_in == torch.float16 for table in tables),
+        policy_kl=moves / count / 2 if count else 0.0,
         padding_signal=at_padding / signal if signal else 0.0,
     )
+
+
+def _moves(table: TokenTable) -> float:
+    """The summed squares of the log-ratios. They are bounded, so that no single token makes the batch look moved."""
+    moves = finite(table.log_probs - table.given.get("old_log_probs", table.log_probs)).clamp(-3, 3)
+    return 0.0 if table.bypassed else float(moves[table.weights > 0].square().sum())
 
 
 def _largest_first(observed: Observed) -> float:

@@ -4,10 +4,11 @@ import math
 from collections import Counter
 from statistics import fmean
 
-from gradloc._record import OptimizerStep, Profile
+from gradloc._detect.health import Health
+from gradloc._record import Alert, OptimizerStep, Profile
 
 _COUNTS = (
-    *("spikes", "backed_off", "probes", "replay_passes", "sweep_passes", "culprits"),
+    *("spikes", "ordinary", "nonfinite", "backed_off", "probes", "replay_passes", "sweep_passes", "culprits"),
     *("dropped", "skipped", "stopped", "clipped_layers"),
 )
 _METRIC_FACETS = ("term", "advantage_sign", "data_source")
@@ -16,7 +17,12 @@ _METRIC_FACETS = ("term", "advantage_sign", "data_source")
 class BatchLog:
     """It is filled during a global step, and read once at its end."""
 
-    def __init__(self) -> None:
+    def __init__(self, health: Health) -> None:
+        self.health = health
+        self.alerts: list[Alert] = []
+        self.said: list[str] = []
+        self.extra: dict[str, float | None] = {}
+        """Further metrics."""
         self.steps: list[OptimizerStep] = []
         self.counts: Counter[str] = Counter()
         self.search_seconds = 0.0
@@ -29,13 +35,15 @@ class BatchLog:
 
     def add(self, step: OptimizerStep, tau: float) -> None:
         self.steps.append(step)
-        self.counts.update({"spikes": int(step.spike), step.action: 1})
+        self.counts.update({"spikes": int(step.spike), "ordinary": int(step.cause == "ordinary"), step.action: 1})
+        self.counts["nonfinite"] += not math.isfinite(step.grad_norm or 0)
         self._tau = tau
 
     def metrics(self) -> dict[str, float | None]:
         limits = [step.norm_threshold for step in self.steps if step.norm_threshold is not None]
         values = {
             **{name: float(self.counts[name]) for name in _COUNTS},
+            **self.extra,
             "search_seconds": self.search_seconds,
             "grad_norm": fmean(step.grad_norm or 0 for step in self.steps),
             "norm_threshold": fmean(limits) if limits else None,

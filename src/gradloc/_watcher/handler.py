@@ -6,121 +6,215 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gradloc._backends.base import Backend
-from gradloc._detect.trigger import Limits
+from gradloc._detect.trigger import MOST_WITHHELD, Judgement, Limits
 from gradloc._diagnose.advice import Host
+from gradloc._diagnose.conclusion import Symptom
+from gradloc._diagnose.spike_causes import ordinary
+from gradloc._diagnose.wording import number
 from gradloc._log import Log
 from gradloc._probe.collectives import Collectives
-from gradloc._record import OfOneStep, RecordWithTexts, Remedy
+from gradloc._record import Advice, Alert, OfOneStep, RecordWithTexts, Remedy
 from gradloc._storage import DumpFolder
 from gradloc._watcher.batch_log import BatchLog
 from gradloc._watcher.investigation import Investigation, Investigator, unsearched
+from gradloc._watcher.measurement import Measurement
 from gradloc._watcher.records import RecordBuilder, defined, summary
 from gradloc._watcher.state import RunState
 
+UNJUDGED = "could not hold a step against the earlier ones"
 _ACTIONS = {"report": "none", "drop": "skipped", "skip": "skipped", "stop": "stopped"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Handled:
-    action: str
-    applied_norm: float | None  # of the gradient that is left in place
+    action: str = "none"
+    applied_norm: float | None = None  # of the gradient that is left in place
+    spike: bool = False
+    cause: str | None = None
     record: Path | None = None
 
 
+@dataclass(kw_only=True)
 class StepHandler:
     """All that may follow the measurement of one optimizer step: a search, a remedy, LayerClip or a profile."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        host: Host,
-        log: Log,
-        folder: DumpFolder,
-        state: RunState,
-        batch: BatchLog,
-        step: OfOneStep,
-        investigator: Investigator,
-    ) -> None:
-        self._backend, self._host, self._log, self._folder = backend, host, log, folder
-        self._state, self._batch, self._step, self._investigator = state, batch, step, investigator
-        self._ranks, self._settings = Collectives(backend), host.settings
-        self._writes = backend.topology.rank == 0
-        self._started = time.monotonic()
+    backend: Backend
+    host: Host
+    log: Log
+    folder: DumpFolder
+    state: RunState
+    batch: BatchLog
+    step: OfOneStep
+    measured: Measurement
+    investigator: Investigator
 
-    def spike(self, layers: tuple[float, ...], limits: Limits) -> Handled:
-        settings, budget = self._settings, self._state.time_budget
-        worth_it = settings.on_spike == "drop" or not self._folder.full
-        searched = self._ranks.exchange(settings.on_spike == "stop" or budget.allows(worth_it=worth_it))[0]
+    def __post_init__(self) -> None:
+        self._ranks, self._settings = Collectives(self.backend), self.host.settings
+        self._writes, self._started = self.backend.topology.rank == 0, time.monotonic()
+
+    def handle(self, judgement: Judgement) -> Handled:
+        if judgement.kind == "spike" or (judgement.kind == "audit" and self._settings.bisect_budget_steps):
+            return self._search(judgement)
+        measured, every = self.measured, self._settings.profile_every
+        self.state.withholding.note(finite=math.isfinite(measured.norm))
+        if not math.isfinite(measured.norm):
+            return Handled()
+        self._learn_from_step()
+        asked = every and self.step.global_step % every == 0
+        if (asked or measured.wants_profile) and self.batch.profile is None and measured.norm > 0:
+            self._profile(charged=not asked)
+        remedy = self._remedy("none", measured.layers)
+        if judgement.kind != "ordinary":
+            return Handled(applied_norm=remedy.grad_norm)
+        self._write(unsearched(measured.layers, "ordinary"), judgement.limits, remedy, is_ordinary=True)
+        return Handled(applied_norm=remedy.grad_norm, cause="ordinary")
+
+    def _search(self, judgement: Judgement) -> Handled:
+        settings, state, limits, layers = self._settings, self.state, judgement.limits, self.measured.layers
+        searched, audit = self._worth_a_search(), judgement.kind == "audit"
         case, path = unsearched(layers, "backed_off"), None
         if searched:
             # A probe that runs out of memory can end the run, and the spike would leave no trace.
-            _, path = self._write(unsearched(layers, "interrupted"), limits, Remedy(settings.on_spike), None)
-            case = self._investigator.search(limits.norm, limits.tau)
+            _, path = self._write(unsearched(layers, "interrupted"), limits, Remedy(settings.on_spike))
+            case = self.investigator.search(limits.norm, limits.tau)
 
-        action = "dropped" if case.dropped else _ACTIONS[settings.on_spike]
-        remedy = Remedy(settings.on_spike, action, case.remedy_passes, None, [])
-        if action in ("none", "dropped"):
-            remedy.grad_norm, remedy.clipped_layers = self.clip_layers(
-                case.dropped.layers if case.dropped else case.layers
-            )
-        else:
-            self._backend.clear_gradient()
-        record, path = self._write(case, limits, remedy, path)
+        finite, culprit = math.isfinite(case.norm), case.finding.verdict in ("tokens", "sequence", "input")
+        overdue = finite and not culprit and state.trigger.learns and state.withholding.must_apply
+        # An audited step is no spike by the run's own standard. It is withheld only for what explains its norm.
+        spared = overdue or (audit and not case.finding.explained)
+        action = "dropped" if case.dropped else "none" if spared else _ACTIONS[settings.on_spike]
+        remedy = self._remedy(action, case.dropped.layers if case.dropped else case.layers, case.remedy_passes)
+        record, path = self._write(case, limits, remedy, path, is_ordinary=audit and spared)
+        told = None
         if record is not None:
-            self._log.say(summary(record) + (f" Record: {path}" if path else ""))
-        path = self._ranks.exchange(path)[0]
+            told = (
+                Symptom(record.cause or "unknown", record.explanation or "", record.advice or Advice()),
+                summary(record),
+            )
+        path, told = self._ranks.exchange((path, told))[0]
+        cause = told[0].cause if told else "unknown"
 
-        self._state.spikes += 1
-        self._batch.counts.update(
+        if audit and spared:
+            self._learn_from_step()
+        elif finite:
+            with self.log.surviving(UNJUDGED):
+                self._learn_from_spike(case, culprit=culprit, searched=searched, action=action, overdue=overdue)
+        state.withholding.note(finite=finite, withheld=action == "skipped", searched=searched, culprit=culprit)
+        self._count(case, searched=searched)
+        if spike := cause != "ordinary":
+            state.spikes += 1
+            state.diagnosis.note_spike(self.step.global_step, told[0] if told and searched else None)
+            if told:
+                self.batch.said.append(told[1])
+                self.log.say(told[1] + (f" Record: {path}" if path else ""))
+        return Handled(action=action, applied_norm=remedy.grad_norm, spike=spike, cause=cause, record=path)
+
+    def _worth_a_search(self) -> bool:
+        on_spike, withholding = self._settings.on_spike, self.state.withholding
+        forced = on_spike == "stop" or withholding.must_search(
+            saves=on_spike == "drop", learns=self.state.trigger.learns
+        )
+        worth_it = on_spike == "drop" or not self.folder.full
+        return self._ranks.exchange(forced or self.state.time_budget.allows(worth_it=worth_it))[0]
+
+    def _learn_from_step(self) -> None:
+        with self.log.surviving(UNJUDGED):
+            self.state.trigger.learn(self.measured.norm, self.measured.sums, self.step.epoch)
+        self.state.note_healthy(self.measured.layers)
+
+    def _learn_from_spike(
+        self, case: Investigation, *, culprit: bool, searched: bool, action: str, overdue: bool
+    ) -> None:
+        """What has no culprit, in a spike or in its remainder, may be the run's new level."""
+        trigger, finding, sums, epoch = self.state.trigger, case.finding, self.measured.sums, self.step.epoch
+        if culprit:
+            sums = sums.without_culprits()
+        if finding.explained:
+            trigger.learn(finding.remainder.norm, sums, epoch)
+        elif searched or action == "skipped" or not self.state.withholding.last_had_culprit:
+            # A spike that was not searched is taken to be like the last one that was.
+            jump = trigger.learn_unexplained(finding.remainder.norm, sums, epoch, conclusive=searched, at_once=overdue)
+            if jump is not None:
+                size = f"{number(jump)}-fold" if math.isfinite(jump) else "far above the clip limit"
+                message = (
+                    f"The level of the gradient norm has moved, {size}: {MOST_WITHHELD} recent steps were spikes with "
+                    "no culprit. GradLoc now takes this level as the run's own, and such steps are applied. If nothing "
+                    "should have changed here, read their records, and resume from before them."
+                )
+                self.batch.alerts.append(Alert("level_moved", message))
+
+    def _count(self, case: Investigation, *, searched: bool) -> None:
+        self.batch.counts.update(
             probes=case.probes,
             replay_passes=case.replay_passes + case.remedy_passes,
             sweep_passes=case.sweep_passes,
             culprits=len(case.finding.culprits),
             backed_off=int(not searched),
         )
+        if case.evidence.profile is not None:
+            self.state.diagnosis.note_profile(case.evidence.profile)
         if searched:
-            budget.charge(self._seconds())
-            self._batch.search_seconds += self._seconds()
-        return Handled(action=action, applied_norm=remedy.grad_norm, record=path)
+            self.state.time_budget.charge(self._seconds())
+            self.batch.search_seconds += self._seconds()
 
-    def profile(self) -> None:
+    def _profile(self, *, charged: bool) -> None:
         """Take the profile of an ordinary step, and write it."""
-        profile, passes = self._investigator.profile()
-        self._batch.profile = profile
-        self._batch.counts["sweep_passes"] += passes
+        profile, passes = self.investigator.profile()
+        self.batch.counts["sweep_passes"] += passes
+        if charged:
+            self.state.time_budget.charge(self._seconds())
         if profile is not None and self._writes:
-            with self._log.surviving(f"could not write to {self._folder.path}"):
-                self._folder.write(
-                    replace(self._step, seconds=self._seconds(), profile=self._builder().decoded(profile))
-                )
+            with self.log.surviving(f"could not write to {self.folder.path}"):
+                profile = self._builder().decoded(profile)
+                self.folder.write(replace(self.step, seconds=self._seconds(), profile=profile))
+        self.batch.profile = self._ranks.exchange(profile)[0]  # rank 0's has the text
+        self.state.diagnosis.note_profile(self.batch.profile)
 
-    def clip_layers(self, norms: tuple[float, ...]) -> tuple[float, list[str]]:
-        """Apply LayerClip if it is on. Returns the norm that results, and the layers that it scaled."""
-        layout, factors = self._backend.layout, dict[str, float]()
+    def _remedy(self, action: str, norms: tuple[float, ...], passes: int = 0) -> Remedy:
+        """Withhold the gradient, or apply LayerClip to it if that is on."""
+        if action not in ("none", "dropped"):
+            self.backend.clear_gradient()
+            return Remedy(self._settings.on_spike, action, passes, None, [])
+        layout, factors = self.backend.layout, dict[str, float]()
         layers = dict(zip(layout.layers, norms, strict=True))
         if self._settings.layer_clip:
-            with self._log.surviving("LayerClip failed"):
-                if wanted := self._state.layer_clip.factors(layers):
-                    layout.scale(self._backend.gradient(), wanted)
+            with self.log.surviving("LayerClip failed"):
+                if wanted := self.state.layer_clip.factors(layers):
+                    layout.scale(self.backend.gradient(), wanted)
                 factors = wanted
-        self._batch.counts["clipped_layers"] += len(factors)
-        return math.hypot(*(norm * factors.get(name, 1) for name, norm in layers.items())), list(factors)
+        self.batch.counts["clipped_layers"] += len(factors)
+        norm = math.hypot(*(norm * factors.get(name, 1) for name, norm in layers.items()))
+        return Remedy(self._settings.on_spike, action, passes, norm, list(factors))
 
     def _write(
-        self, case: Investigation, limits: Limits, remedy: Remedy, replacing: Path | None
+        self,
+        case: Investigation,
+        limits: Limits,
+        remedy: Remedy,
+        replacing: Path | None = None,
+        *,
+        is_ordinary: bool = False,
     ) -> tuple[RecordWithTexts | None, Path | None]:
+        """A step `is_ordinary` if it is no spike by the run's own standard. Its search may still find a cause."""
         record = path = None
         if self._writes:
-            with self._log.surviving("could not describe a spike"):
-                record = self._builder().build(case, self._step, self._state.healthy_layers())
+            with self.log.surviving("could not describe a spike"):
+                builder = self._builder()
+                record = builder.build(case, self.step, self.state.healthy_layers())
                 record.norm_threshold, record.threshold = defined(limits.norm), defined(limits.tau)
                 record.remedy, record.seconds = remedy, self._seconds()
-                with self._log.surviving(f"could not write to {self._folder.path}"):
-                    path = self._folder.write(record, replacing)
+                if is_ordinary and record.cause == "unknown":
+                    builder.give_cause(
+                        record, ordinary(case.norm, limits.norm, audited=case.finding.reason != "ordinary")
+                    )
+                else:
+                    builder.defer_to_run(record, self.state.diagnosis.standing_cause())
+                with self.log.surviving(f"could not write to {self.folder.path}"):
+                    path = self.folder.write(record, replacing)
         return record, path
 
     def _builder(self) -> RecordBuilder:
-        return RecordBuilder(self._host, self._backend.layout.layers, self._log)
+        return RecordBuilder(self.host, self.backend.layout.layers, self.log)
 
     def _seconds(self) -> float:
         return time.monotonic() - self._started

@@ -65,9 +65,12 @@ class Investigator:
         recorded: Sequence[RecordedPass],
         layers: tuple[float, ...],
         loss_scale: float,
+        *,
+        fresh: bool,
     ) -> None:
         self._backend, self._settings, self._log, self._ranks = backend, settings, log, Collectives(backend)
         self._recorded, self._layers, self._loss_scale = recorded, layers, loss_scale
+        self._fresh = fresh
         self._prober: ModelProber | None = None
 
     def search(self, limit: float, tau: float) -> Investigation:
@@ -90,7 +93,7 @@ class Investigator:
                 result = Investigation(
                     finding=finding,
                     layers=prober.layers,
-                    evidence=replace(evidence, profile=profile),
+                    evidence=replace(evidence, profile=profile, policy_kl=0 if self._fresh else evidence.policy_kl),
                     replay_passes=search.passes["replay"],
                 )
                 if settings.on_spike == "drop" and finding.explained:

@@ -1,5 +1,6 @@
 """Watch one backend's training, step by step."""
 
+import logging
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -13,18 +14,21 @@ from torch import Tensor
 from gradloc._backends.base import Backend, Replay
 from gradloc._backends.recorded import RecordedPass
 from gradloc._batch import MicroBatch
-from gradloc._detect.trigger import Limits
+from gradloc._detect.health import Health
+from gradloc._detect.trigger import Judgement, Limits
+from gradloc._detect.update_size import UpdateSize
 from gradloc._diagnose.advice import Host
-from gradloc._log import Log
+from gradloc._diagnose.conclusion import sentence
+from gradloc._log import Log, logger
 from gradloc._probe.collectives import Collectives, RankFailed
-from gradloc._record import FORMAT_VERSION, Alert, HealthLine, OfOneStep, OptimizerStep
+from gradloc._record import FORMAT_VERSION, HealthLine, OfOneStep, OptimizerStep
 from gradloc._settings import detects_spikes, is_active
 from gradloc._storage import DumpFolder, now, read_state, write_state
 from gradloc._version import __version__
 from gradloc._watcher.batch_log import BatchLog
-from gradloc._watcher.handler import Handled, StepHandler
+from gradloc._watcher.handler import UNJUDGED, StepHandler
 from gradloc._watcher.investigation import Investigator
-from gradloc._watcher.measurement import Measurement, measure_step, routine_overflow
+from gradloc._watcher.measurement import Measurement, Request, measure_step, routine_overflow
 from gradloc._watcher.norm_check import NormCheck
 from gradloc._watcher.records import defined
 from gradloc._watcher.state import RunState
@@ -59,13 +63,24 @@ class Monitor:
         self._active, self._detects = is_active(host.settings), detects_spikes(host.settings)
         self._ranks, self._log = Collectives(backend), Log(backend.topology.rank)
         self._folder = DumpFolder(host.settings.bisect_dump_dir, host.settings.max_disk_mb)
-        self.state = RunState(host.settings, backend.layout.layers)
+        self.state = RunState(host, backend.layout.layers)
         self.step_is_counted = False
         """Set by a host that does not know the true global step."""
-        self._norm_check, self._batch = NormCheck(self._log), BatchLog()
+        self.said: list[str] = []
+        """After `finish_batch`, that global step's sentences: each spike's, and its warnings."""
+        self._norm_check, self._update_size = NormCheck(self._log), UpdateSize(backend)
+        self._open_batch: BatchLog | None = None
+        self._last_state = "too_early"
         self._recorded: list[RecordedPass] = []
         self._trained: list[RecordedPass] = []  # kept for the optional pass after the update
         self._rows_in_epoch: dict[int, int] = {}
+
+    @property
+    def _batch(self) -> BatchLog:
+        """It opens with its first step, since a host may name its sequence-parallel peers only then."""
+        if self._open_batch is None:
+            self._open_batch = BatchLog(Health(self._backend.topology.data_size, self._backend.vocabulary))
+        return self._open_batch
 
     def record(self, forward: Callable[[], T], batch: MicroBatch) -> T:
         if not self._active or not torch.is_grad_enabled():
@@ -85,7 +100,9 @@ class Monitor:
         epoch: int = 0,
         scaler: "torch.amp.GradScaler | None" = None,
         grad_clip: float | None = None,
+        first_of_batch: bool = True,
     ) -> Outcome:
+        """A host that spreads one batch of rollouts over several global steps says which is the `first_of_batch`."""
         if not self._active:
             return Outcome(grad_norm=math.nan)
         if not self._recorded:
@@ -98,45 +115,42 @@ class Monitor:
         recorded = self._take_recorded(epoch)
         self._trained = recorded if self._settings.step_size_pass and not self._batch.steps else []
 
-        scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        measured = self._measure(recorded, scaler, held_out=epoch == 0 and self._batch.applied > 0)
+        batch, scaler = self._batch, scaler if scaler is not None and scaler.is_enabled() else None
+        fresh = epoch == 0 and first_of_batch and not batch.applied
+        measured = self._measure(recorded, scaler, fresh=fresh, held_out=epoch == 0 and not fresh)
         if measured is None:
             return Outcome(grad_norm=math.nan)
-        norm, mini_batch = measured.norm, sum(step.epoch == epoch for step in self._batch.steps)
-        handler = self._handler(recorded, measured, epoch, mini_batch)
-        limits = state.trigger.limits(measured.mass) if self._detects else Limits()
-        spike = self._detects and limits.passed_by(norm)
-        if spike and scaler is not None and not math.isfinite(norm):
-            spike = not self._all_agree(lambda: routine_overflow(recorded, measured.loss_scale))
-        handled = Handled(action="none", applied_norm=None)
-        if spike:
-            handled = handler.spike(measured.layers, limits)
-        elif math.isfinite(norm):
-            state.trigger.learn(norm, measured.mass)
-            state.note_healthy(measured.layers)
-            every = self._settings.profile_every
-            if every and global_step % every == 0 and self._batch.profile is None and norm > 0:
-                handler.profile()
-            handled = Handled(action="none", applied_norm=handler.clip_layers(measured.layers)[0])
+        norm, mini_batch = measured.norm, sum(step.epoch == epoch for step in batch.steps)
+        judgement = Judgement("quiet", Limits())
+        if self._detects:
+            judgement = Judgement("quiet" if math.isfinite(norm) else "spike", Limits())
+            with self._log.surviving(UNJUDGED):  # every rank has the same numbers, and so the same answer
+                judgement = state.trigger.judge(norm, measured.sums, epoch, grad_clip)
+            if scaler is not None and not math.isfinite(norm) and self._is_routine(recorded, measured.loss_scale):
+                judgement = Judgement("quiet", judgement.limits)
+        handled = self._handler(recorded, measured, epoch, mini_batch, fresh=fresh).handle(judgement)
 
-        action = handled.action
+        action, limits = handled.action, judgement.limits
         self._norm_check.expect(handled.applied_norm)
-        self._batch.add(OptimizerStep(epoch, mini_batch, norm, defined(limits.norm), spike, action), limits.tau)
+        step = OptimizerStep(epoch, mini_batch, norm, defined(limits.norm), handled.spike, action, handled.cause)
+        batch.add(step, limits.tau if limits.learnt else math.inf)
         if measured.health is not None:
-            with self._log.surviving("could not compute the early warnings"):
-                state.health.update(measured.health, grad_norm=norm, grad_clip=grad_clip, spike=spike, action=action)
+            met_clip = grad_clip is not None and math.isfinite(norm) and action == "none"
+            batch.health.update(measured.health, fresh=fresh, clipped=norm > (grad_clip or 0) if met_clip else None)
         apply = action in ("none", "dropped")
         if scaler is not None and not apply and not math.isfinite(norm):
             # The scaler will not see this overflow. At the same scale, every later step might overflow too.
             scaler.update(measured.loss_scale * scaler.get_backoff_factor())
-        return Outcome(grad_norm=norm, spike=spike, apply=apply, stop=action == "stopped", record=handled.record)
+        return Outcome(
+            grad_norm=norm, spike=handled.spike, apply=apply, stop=action == "stopped", record=handled.record
+        )
 
     def check_norm(self, norm: Tensor | float) -> None:
         with self._log.surviving("could not read the host's gradient norm"):
             self._norm_check.take(norm)
 
     def finish_batch(self, host_metrics: Mapping[str, float] | None = None) -> dict[str, float]:
-        trained, self._trained = self._trained, []
+        trained, self._trained, self.said = self._trained, [], []
         if trained and self._batch.applied:
             self._measure_update(trained)
         return self._close_batch(host_metrics or {})
@@ -149,7 +163,7 @@ class Monitor:
     def load(self, folder: str | os.PathLike[str]) -> None:
         try:
             with self._ranks.together():
-                state = RunState(self._settings, self._backend.layout.layers)
+                state = RunState(self._host, self._backend.layout.layers)
                 stored = next(filter(None, self._ranks.exchange(read_state(folder))), None)
                 if stored is not None:
                     state.load_state_dict(stored)
@@ -168,29 +182,35 @@ class Monitor:
         return recorded
 
     def _measure(
-        self, recorded: list[RecordedPass], scaler: "torch.amp.GradScaler | None", *, held_out: bool
+        self, recorded: list[RecordedPass], scaler: "torch.amp.GradScaler | None", *, fresh: bool, held_out: bool
     ) -> Measurement | None:
-        seen = [(each.batch, each.log_probs) for each in recorded]
-        measured = measure_step(
-            self._backend,
-            recorded,
-            self._log,
+        state, batch = self.state, self._batch
+        may_profile = self._detects and self._settings.bisect_budget_steps > 0
+        request = Request(
             scaler=scaler,
+            usual_advantage=state.trigger.usual_advantage,
             host_norm=self._norm_check.host_norm,
-            advantage_level=self.state.trigger.advantage_level,
-            health_sums=lambda: self.state.health.sums(seen, held_out=held_out),
+            wants_profile=may_profile and state.diagnosis.wants_profile and state.time_budget.allows(worth_it=True),
+            fresh=fresh,
+            held_out=held_out,
         )
-        if measured is not None:
-            self._norm_check.settle(measured.host_norm)
-            if (
-                measured.norm == 0
-                and measured.mass.active_tokens >= 1
-                and all(each is None for each in self._backend.gradient())
-            ):
-                self._norm_check.warn_of_no_gradient()
+        measured = measure_step(self._backend, recorded, request, batch.health, self._update_size, self._log)
+        if measured is None:
+            return None
+        sums = measured.sums
+        self._norm_check.settle(measured.host_norm)
+        if measured.norm == 0 and sums.estimate_2 > 0 and all(each is None for each in self._backend.gradient()):
+            self._norm_check.warn_of_no_gradient()
+        batch.extra["pipeline/precision_bits"] = float(torch.finfo(recorded[0].computed_in).bits)
+        if measured.update is not None:
+            kl = self._update_size.estimated_kl(measured.update, math.sqrt(sums.cotangent_sq), sums.tokens)
+            batch.extra["update/estimated_kl"] = batch.extra.get("update/estimated_kl") or kl
         return measured
 
-    def _handler(self, recorded: list[RecordedPass], measured: Measurement, epoch: int, mini_batch: int) -> StepHandler:
+    def _handler(
+        self, recorded: list[RecordedPass], measured: Measurement, epoch: int, mini_batch: int, *, fresh: bool
+    ) -> StepHandler:
+        backend, log = self._backend, self._log
         step = OfOneStep(
             format_version=FORMAT_VERSION,
             gradloc_version=__version__,
@@ -202,19 +222,32 @@ class Monitor:
             mini_batch=mini_batch,
             grad_norm=measured.norm,
         )
-        backend, log = self._backend, self._log
-        investigator = Investigator(backend, self._settings, log, recorded, measured.layers, measured.loss_scale)
-        return StepHandler(backend, self._host, log, self._folder, self.state, self._batch, step, investigator)
+        return StepHandler(
+            backend=backend,
+            host=self._host,
+            log=log,
+            folder=self._folder,
+            state=self.state,
+            batch=self._batch,
+            step=step,
+            measured=measured,
+            investigator=Investigator(
+                backend, self._settings, log, recorded, measured.layers, measured.loss_scale, fresh=fresh
+            ),
+        )
 
-    def _all_agree(self, question: Callable[[], bool]) -> bool:
-        answer = False
-        with self._log.surviving("could not judge a spike"):
-            answer = question()
-        return all(self._ranks.exchange(answer))
+    def _is_routine(self, recorded: list[RecordedPass], loss_scale: float) -> bool:
+        """Whether an overflow is the loss scaler's to cure, as all ranks see it."""
+        routine = False
+        with self._log.surviving("could not judge an overflow"):
+            routine = not self.state.withholding.overflows_persist(loss_scale) and routine_overflow(
+                recorded, loss_scale
+            )
+        return all(self._ranks.exchange(routine))
 
     def _measure_update(self, recorded: list[RecordedPass]) -> None:
         """The optional forward pass: how far the update has moved the rows that it trained on."""
-        health, backend, ranks = self.state.health, self._backend, self._ranks
+        health, backend, ranks = self._batch.health, self._backend, self._ranks
         try:
             with ranks.together(), backend.undisturbed(recorded[0]):
                 results = backend.replay([Replay(each) for each in recorded], ranks.agree)
@@ -227,25 +260,39 @@ class Monitor:
             self._log.once_for_all("the step-size pass failed", failure)
 
     def _close_batch(self, host_metrics: Mapping[str, float]) -> dict[str, float]:
-        batch, self._batch, self._rows_in_epoch = self._batch, BatchLog(), {}
-        if not batch.steps:
+        batch, self._open_batch, self._rows_in_epoch = self._open_batch, None, {}
+        if batch is None or not batch.steps:
             return {}
-        step, metrics = self.state.global_step, batch.metrics() | {"gradloc/spikes_total": float(self.state.spikes)}
-        warnings: list[Alert] = []
-        with self._log.surviving("could not compute the early warnings"):
-            health, found = self.state.health.finish(host_metrics)
-            metrics, warnings = metrics | health, [Alert(**each) for each in found]
-        for warning in warnings:
-            self._log.say(f"step {step}: {warning.message}")
+        state = self.state
+        batch.extra |= {"spikes_total": float(state.spikes), "norm_rise": state.trigger.rise()}
+        line = HealthLine(
+            format_version=FORMAT_VERSION,
+            time=now(),
+            global_step=state.global_step,
+            metrics=batch.metrics(),
+            warnings=batch.alerts,
+            steps=batch.steps,
+        )
+        with self._log.surviving("could not judge the run's health"):
+            line.metrics |= batch.health.metrics(host_metrics)
+            self._conclude(line)
+        for warning in line.warnings:
+            self._log.say(f"step {line.global_step}: {warning.message}")
+        self.said = [*batch.said, *(warning.message for warning in line.warnings)]
         if self._backend.topology.rank == 0:
-            line = HealthLine(
-                format_version=FORMAT_VERSION,
-                time=now(),
-                global_step=step,
-                metrics=metrics,
-                warnings=warnings,
-                steps=batch.steps,
-            )
             with self._log.surviving(f"could not write to {self._folder.path}"):
                 self._folder.append_health(line)
-        return {name: value for name, value in metrics.items() if value is not None}
+        return {name: value for name, value in line.metrics.items() if value is not None}
+
+    def _conclude(self, line: HealthLine) -> None:
+        diagnosis = self.state.diagnosis
+        conclusion = line.conclusion = diagnosis.observe(line)
+        measured = line.metrics["gradloc/discrepancy/std"] is not None
+        line.metrics["gradloc/discrepancy/growth"] = defined(diagnosis.discrepancy_growth) if measured else None
+        if alert := diagnosis.alert(conclusion):
+            line.warnings.append(alert)
+        elif conclusion.state != self._last_state and self._backend.topology.rank == 0:
+            # Good news is no warning, but one that ends a warning must be seen where that was.
+            level = logging.INFO if self._last_state == "too_early" else logging.WARNING
+            logger.log(level, "GradLoc: step %d: %s", line.global_step, sentence(conclusion))
+        self._last_state = conclusion.state

@@ -7,6 +7,7 @@ from typing import Any
 
 from gradloc._diagnose.advice import Host, Option, advise
 from gradloc._diagnose.cause import Cause
+from gradloc._diagnose.conclusion import Symptom
 from gradloc._diagnose.evidence import Evidence, Observed
 from gradloc._diagnose.spike_causes import Case, cause_of, cause_of_whole, exploding_layers, factors_of
 from gradloc._diagnose.wording import where_it_lies
@@ -28,6 +29,7 @@ from gradloc._watcher.decoding import Decoder
 from gradloc._watcher.investigation import Investigation
 
 _UNDIAGNOSED = Cause("unknown", "The diagnosis failed; the log has the error.", (Option("Please report that error."),))
+_SYMPTOMS = ("unknown", "token_mismatch", "sequence_mismatch", "layer_explosion")
 # Importance weights and reference log-probs are not missed: a loss without them has no such factor.
 _MISSED = ("advantages", "old_log_probs", "rollout_log_probs")
 
@@ -86,6 +88,16 @@ class RecordBuilder:
     def give_cause(self, holder: Record | Blamed, cause: Cause) -> None:
         holder.cause, holder.explanation = cause.name, cause.explanation
         holder.advice = advise(cause.options, self._host)
+
+    def defer_to_run(self, record: Record, standing: Symptom | None) -> None:
+        """Where a spike's own evidence shows only a symptom, what is wrong with the whole run is its cause."""
+        if standing is None or record.verdict == "unattributed":
+            return
+        holders: list[Record | Blamed] = [record, *record.blamed]
+        for holder in holders:
+            if holder.cause in _SYMPTOMS and not (record.inputs and standing.cause != "padding"):
+                holder.cause, holder.advice = standing.cause, standing.advice
+                holder.explanation = f"{holder.explanation} The whole run shows why: {standing.explanation}"
 
     def decoded(self, profile: Profile | None) -> Profile | None:
         if profile is None:
@@ -149,8 +161,10 @@ def summary(record: Record) -> str:
         if isinstance(entry, Token) and entry.context is not None:
             text = f"{entry.context.before[-40:]}[[{entry.token_text}]]{entry.context.after[:20]}"
             what = f'The {"input" if isinstance(entry, Input) else "token"} at position {entry.position}, "{text}",'
-        index = (entry.sample or {}).get("id", (entry.sample or {}).get("index"))
-        where = f"{'' if index is None else f'sample {index}, '}rank {entry.rank}, row {entry.row}"
+        sample = entry.sample or {}
+        index, source = sample.get("id", sample.get("index")), sample.get("data_source")
+        named = "" if index is None else f"sample {index}{f' of {source}' if source else ''}, "
+        where = f"{named}rank {entry.rank}, row {entry.row}"
         share = "is not finite" if entry.share is None else f"holds {entry.share:.0%} of it"
         line += f" {what} ({where}) {share}{f', with {len(entries) - 1} more' * (len(entries) > 1)}."
     else:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
-from gradloc._detect.health import Health
 from gradloc._detect.layer_clip import LayerClip
 from gradloc._detect.time_budget import TimeBudget
 from gradloc._detect.trigger import Trigger
-from gradloc._settings import Settings
+from gradloc._detect.withholding import Withholding
+from gradloc._diagnose.advice import Host
+from gradloc._diagnose.conclusion import RunDiagnosis
 
 _HEALTHY_STEPS = 9
 
@@ -17,10 +18,12 @@ _HEALTHY_STEPS = 9
 class RunState:
     """The same on every rank, but for the time budget's clocks."""
 
-    def __init__(self, settings: Settings, layer_names: Sequence[str]) -> None:
+    def __init__(self, host: Host, layer_names: Sequence[str]) -> None:
+        settings = host.settings
         self.trigger = Trigger(settings.grad_norm_threshold, settings.auto_warmup_steps)
         self.time_budget = TimeBudget(settings)
-        self.health = Health()
+        self.withholding = Withholding()
+        self.diagnosis = RunDiagnosis(host)
         self.layer_clip = LayerClip(settings)
         self.global_step = 0
         self.spikes = 0
@@ -48,12 +51,14 @@ class RunState:
         if state["layers"]["names"] == self._names:
             self._layer_norms.extend([float(norm) for norm in norms] for norms in state["layers"]["profiles"])
         for key, part in self._parts().items():
-            part.load_state_dict(state[key])
+            if key in state or key != "withholding":  # version 1 lacks that part
+                part.load_state_dict(state[key])
 
     def _parts(self) -> dict[str, Any]:
         return {
             "trigger": self.trigger,
             "backoff": self.time_budget,
-            "health": self.health,
+            "health": self.diagnosis,
+            "withholding": self.withholding,
             "layer_clip": self.layer_clip,
         }

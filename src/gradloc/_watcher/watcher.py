@@ -74,7 +74,7 @@ class Watcher:
         """Close a global step after its last optimizer step: write the health log, and return the metrics to log.
 
         Args:
-            host_metrics: `entropy` and `truncated_share`, if the loop has them. They must be the same on every rank.
+            host_metrics: `reward`, `entropy` and `truncated_share`, if the loop has them, the same on every rank.
         """
         return self._monitor.finish_batch(host_metrics)
 

@@ -23,6 +23,8 @@ from gradloc.hosts._wrapping import wrap
 
 __all__ = ["attach"]
 
+_BATCH_METRICS = {"truncated_share": "completions/clipped_ratio", "reward": "reward"}
+
 
 def attach(trainer: Any, **settings: Any) -> None:
     """Turn GradLoc on for a `GRPOTrainer`. Call it on every process, before `trainer.train()`.
@@ -64,7 +66,7 @@ class _Hooks(TrainerCallback):
         self._checkpoint: str | None = None
         self._inputs: dict[str, Any] | None = None  # the micro-batch whose loss is being computed
         self._taps = 0
-        self._truncated_share: float | None = None
+        self._of_batch: dict[str, float] = {}
         self._outcome: Outcome | None = None  # set from the last backward pass to the end of the step
         wrap(trainer, "_get_dataloader", partial(_trl_batch.numbered_loader, trainer))
         wrap(trainer, "_generate_and_score_completions", self._generate)
@@ -94,7 +96,8 @@ class _Hooks(TrainerCallback):
         if not self._trainer.model.training:
             return generate(examples)
         batch = _trl_batch.generate_with_identities(self._trainer, generate, examples)
-        self._truncated_share = next(reversed(self._logged("completions/clipped_ratio")), None)
+        logged = {name: self._logged(key) for name, key in _BATCH_METRICS.items()}
+        self._of_batch = {name: values[-1] for name, values in logged.items() if values}
         return batch
 
     def _compute_loss(
@@ -131,6 +134,7 @@ class _Hooks(TrainerCallback):
                 epoch=first_micro_step // trainer.args.steps_per_generation % trainer.num_iterations,
                 scaler=accelerator.scaler,
                 grad_clip=trainer.args.max_grad_norm or None,
+                first_of_batch=first_micro_step % trainer.args.steps_per_generation == 0,
             )
         return loss
 
@@ -152,7 +156,7 @@ class _Hooks(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         outcome, self._outcome = self._outcome, None
-        known = {} if self._truncated_share is None else {"truncated_share": self._truncated_share}
+        known = dict(self._of_batch)
         if entropies := self._logged("entropy")[-self._trainer.current_gradient_accumulation_steps :]:
             known["entropy"] = sum(entropies) / len(entropies)
         logs = self._trainer._metrics["train"]

@@ -1,0 +1,91 @@
+"""The sums by which a step's gradient norm is judged."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from gradloc._batch import NEGLIGIBLE_ADVANTAGE
+from gradloc._detect.flat import FlatTokens, total
+
+# In 16 bits a probability above 0.996 reads as 1, but its token still has a gradient.
+_LEAST_DOUBT = 0.004
+
+
+@dataclass(frozen=True)
+class StepSums:
+    """Over all ranks' unmasked tokens.
+
+    A token has the aggregation weight w, the advantage A, the cotangent c and the doubt q = 1 - probability. Its load
+    is c / w, and e = c q estimates its gradient. Its usual load u is its load, capped at the run's usual advantage.
+    """
+
+    tokens: float
+    weight: float  # w
+    weight_sq: float  # w^2
+    active_weight_sq: float  # w^2 of the tokens that have an advantage
+    usual_sq: float  # (u q)^2
+    usual_weighted_sq: float  # (u q w)^2
+    advantage: float  # A
+    advantage_2: float  # A^2
+    advantage_4: float  # A^4
+    cotangent_sq: float  # c^2
+    estimate_2: float  # e^2
+    estimate_4: float  # e^4
+    advantage_by_estimate: float  # e^2 A^2
+    multiplier_by_estimate: float  # e^2 (load / A)^2
+    rows: float
+
+    @property
+    def scales(self) -> tuple[float, float]:
+        """What the norm of an ordinary step is proportional to: with the actual weights, and as if they were equal."""
+        return math.sqrt(self.usual_weighted_sq), self.weight / self.tokens * math.sqrt(self.usual_sq)
+
+    @property
+    def large_advantage(self) -> float:
+        """The size of the larger advantages."""
+        return math.sqrt(self.advantage_4 / self.advantage_2) if self.advantage_2 else 0.0
+
+    @property
+    def one_signed(self) -> bool:
+        return self.advantage**2 > self.tokens * self.advantage_2 / 2
+
+    @property
+    def factors(self) -> tuple[float, float]:
+        """The advantage of the tokens that carry the gradient, and what multiplies it, such as their ratios."""
+        squares = self.advantage_by_estimate, self.multiplier_by_estimate
+        first, second = (math.sqrt(each / self.estimate_2) if self.estimate_2 else 0.0 for each in squares)
+        return first, second
+
+    def without_culprits(self) -> "StepSums":
+        """For a spike's remainder. The scales hardly feel a few culprits, but the factors are theirs alone."""
+        return replace(
+            self,
+            advantage_by_estimate=0,
+            multiplier_by_estimate=0,
+            advantage_2=self.tokens,
+            advantage_4=self.tokens,
+            advantage=0,
+        )
+
+    @property
+    def effective_tokens(self) -> float:
+        """How many equal tokens the gradient rests on."""
+        return self.estimate_2 / self.estimate_4 * self.estimate_2 if self.estimate_4 else 1.0
+
+
+def step_sums(tokens: FlatTokens, usual_advantage: float, data_size: int) -> Tensor:
+    """This rank's part of the fields of `StepSums`, in their order."""
+    load, weights = (tokens.pull / tokens.weights).nan_to_num(1), tokens.weights / data_size
+    advantage = torch.where(tokens.with_advantage, tokens.advantages, load)
+    size, doubt, least = advantage.abs(), tokens.doubt.clamp(min=_LEAST_DOUBT), NEGLIGIBLE_ADVANTAGE * usual_advantage
+    usual = (load.clamp(max=usual_advantage) * doubt).square()
+    estimates = (load * weights * doubt).square()
+    sums = total(
+        tokens.live,
+        *(weights, weights.square(), weights.square() * (size > least), usual, usual * weights.square()),
+        *(torch.where(tokens.with_advantage, advantage, 0), size**2, size**4, (load * weights).square()),
+        *(estimates, estimates.square(), estimates * size**2, estimates * (load / size.clamp(min=least)).square()),
+    )
+    return torch.cat([sums, sums.new_full((1,), sum(len(each.rows) for each in tokens.passes))])

@@ -1,0 +1,61 @@
+"""How far a batch's updates have moved the policy, with no extra pass and no ratio to read it from.
+
+Let D be the change of the weights, and G the next batch's gradient, with cotangents c. Then <G, D> is the sum of c
+times the change of each token's log-prob. Over tokens that the policy samples, those changes have a mean of zero and a
+mean square of twice the KL divergence. So <G, D>^2 / (2 |c|^2) estimates that divergence, with one degree of freedom.
+
+The same product with the gradient that led to D, over the root of its number of tokens, is a lower bound on how far its
+own tokens moved. That one is still there when the update has left the next batch nothing to learn from.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradloc._backends.base import Backend
+
+_SAMPLE = 1 << 20  # elements on each rank
+
+
+class UpdateSize:
+    """It keeps an even sample of this rank's weights from one batch to the next."""
+
+    SIZE = 3
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._sizes: list[int] = []
+        self._stride = 1
+        self._before: tuple[Tensor, Tensor] | None = None  # the weights and the gradient
+        self._unit = 0.0
+        self._fractions = torch.zeros(0)
+
+    def sums(self, device: torch.device, loss_scale: Tensor) -> Tensor:
+        """At a batch's first step, this rank's part of <G, D>, of its sampling variance, and of the bound's product."""
+        layout, gradient = self._backend.layout, self._backend.gradient()
+        if self._before is None:
+            self._sizes = [0 if piece is None else piece.numel() for piece in gradient]
+            self._stride = sum(self._sizes) // _SAMPLE | 1  # an odd stride does not keep to one column of a matrix
+        if not any(self._sizes) or all(piece is None for piece in gradient):
+            return torch.zeros(self.SIZE, dtype=torch.float64, device=device)
+        stride = self._stride
+        weights, grads = (layout.sample(each, self._sizes, stride) for each in (self._backend.weights(), gradient))
+        grads = grads / loss_scale.to(grads)
+        if self._before is None:
+            self._before, self._fractions = (
+                (weights, grads),
+                layout.sample_fractions(self._sizes, stride).to(grads.device),
+            )
+        change = weights - self._before[0]
+        products = torch.stack([grads * change, (stride - 1) * (grads * change).square(), self._before[1] * change])
+        self._before = weights, grads
+        return (stride * products * self._fractions).sum(dim=1).to(device, torch.float64)
+
+    def estimated_kl(self, sums: Sequence[float], cotangents: float, tokens: float) -> float | None:
+        """`cotangents` is their norm. Call it once for each call of `sums`."""
+        (product, variance, earlier), unit, self._unit = sums, self._unit, cotangents * math.sqrt(tokens)
+        estimates = [max(product**2 - variance, 0) / cotangents**2] if product and cotangents else []
+        estimates += [(earlier / unit) ** 2] if earlier and unit else []
+        return max((each / 2 for each in estimates if math.isfinite(each)), default=None)

@@ -1,0 +1,241 @@
+"""One conclusion on a run, kept up to date step by step. Training and `gradloc explain` share it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from statistics import fmean
+from typing import Any
+
+from gradloc._diagnose import run_causes
+from gradloc._diagnose.advice import Host, Option, advise
+from gradloc._diagnose.history import History, RewardTrend
+from gradloc._diagnose.run_causes import CLIMB, MOVE, TESTS, Run
+from gradloc._diagnose.wording import number, where_it_lies
+from gradloc._record import Advice, Alert, Conclusion, HealthLine, Profile
+
+# The series that the tests read. Keeping only these keeps the state small.
+_SERIES = (
+    *("pipeline/", "discrepancy/std", "norm_rise", "health/entropy", "health/reward", "health/response_length"),
+    *("health/advantage_size", "health/zero_variance_share", "health/nonfinite_old_log_probs"),
+)
+# A spike with one of these causes speaks for the whole run. Others have to recur.
+_LASTING_CAUSES = ("padding", "one_rank")
+_TOO_EARLY, _RECURS, _FORGOTTEN, _FIRST_REPEAT = 5, 3, 10, 16
+
+
+@dataclass
+class Symptom:
+    """A cause that has shown, with the steps from which and up to which it has."""
+
+    cause: str
+    explanation: str
+    advice: Advice
+    since: int = 0
+    until: int = 0
+    count: int = 1
+
+
+class RunDiagnosis:
+    """Feed it each global step's line of the health log. Given the same lines, it gives the same conclusions."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._history, self._reward = History(), RewardTrend()
+        self._symptoms: dict[str, Symptom] = {}  # by test
+        self._spikes: dict[str, Symptom] = {}  # by cause: the latest, and how many there were in close succession
+        self._totals = dict.fromkeys(("steps", "updates", "spikes", "nonfinite", "first_step"), 0)
+        self._said: list[Any] = [None, None, 0, _FIRST_REPEAT]  # the state, the cause, the step, the next gap
+        self._profile: Profile | None = None
+        self._profiled: list[str] = []  # the turns of the run that have had their profile
+        self._step = 0
+
+    @property
+    def discrepancy_growth(self) -> float:
+        return self._history.growth("discrepancy/std", 5)
+
+    @property
+    def wants_profile(self) -> bool:
+        return bool(set(self._turns()) - set(self._profiled))
+
+    def standing_cause(self) -> Symptom | None:
+        """What is known to be wrong with the whole run. It is the likeliest reason for a spike too."""
+        found = (self._symptoms.get(test.__name__) for test in TESTS)
+        return next((each for each in found if each and each.cause not in ("unknown", "nonfinite", "no_signal")), None)
+
+    def note_profile(self, profile: Profile | None) -> None:
+        self._profile, self._profiled = profile or self._profile, self._turns()
+
+    def note_spike(self, step: int, spike: Symptom | None) -> None:
+        """A spike that was not searched comes without a cause, and is taken to be like the last one."""
+        if (spike := spike or max(self._spikes.values(), key=lambda each: each.until, default=None)) is None:
+            return
+        earlier = self._spikes.get(spike.cause)
+        recurs = earlier is not None and step - earlier.until <= _FORGOTTEN
+        since, count = (earlier.since, earlier.count + 1) if earlier and recurs else (step, 1)
+        self._spikes[spike.cause] = replace(spike, since=since, until=step, count=count)
+
+    def observe(self, line: HealthLine) -> Conclusion:
+        self._take_in(line)
+        held = [name for name, each in self._symptoms.items() if each.until == self._step]
+        self._step, fell = line.global_step, self._reward.fall is not None
+        run = Run(self._history, self._reward, self._host, self._profile, held)
+        for test, steps in TESTS.items():
+            name, earlier = test.__name__, self._symptoms.get(test.__name__)
+            if cause := test(run):
+                since = earlier.since if earlier else max(self._step + 1 - steps, self._totals["first_step"])
+                advice = advise(cause.options, self._host)
+                self._symptoms[name] = Symptom(cause.name, cause.explanation, advice, since, self._step)
+            elif earlier and not fell and self._step - earlier.until >= _FORGOTTEN:
+                del self._symptoms[name]
+        self._spikes = {
+            name: each for name, each in self._spikes.items() if fell or self._step - each.until <= _FORGOTTEN
+        }
+        self._profiled = [turn for turn in self._profiled if turn in self._turns()]
+        return self._conclude()
+
+    def alert(self, conclusion: Conclusion) -> Alert | None:
+        """The warning that this step's conclusion calls for: when it has changed, and then ever more rarely."""
+        state, cause, step, gap = self._said
+        changed = (state, cause) != (conclusion.state, conclusion.cause)
+        if not changed and self._step - step < gap:
+            return None
+        self._said = [conclusion.state, conclusion.cause, self._step, _FIRST_REPEAT if changed else 2 * gap]
+        return Alert(conclusion.cause, sentence(conclusion)) if conclusion.cause else None
+
+    def _take_in(self, line: HealthLine) -> None:
+        metrics = {name.removeprefix("gradloc/"): value for name, value in line.metrics.items()}
+        for name, value in metrics.items():
+            if name.startswith(_SERIES):
+                self._history.add(name, value)
+        shift, estimate = metrics.get("update/policy_shift"), metrics.get("update/estimated_kl")
+        moves = [each for each in (shift and shift**2 / 2, estimate) if each is not None]
+        self._history.add(MOVE, max(moves, default=None))
+        # Where each epoch is a global step of its own, the same rewards come several times.
+        if (reward := metrics.get("health/reward")) is not None and any(step.epoch == 0 for step in line.steps):
+            self._reward.add(line.global_step, reward, metrics.get("health/reward_std"))
+        bad = [step for step in line.steps if not math.isfinite(step.grad_norm or 0)]
+        lost = [step for step in line.steps if step.action == "skipped" or step in bad]
+        self._history.add("lost_share", len(lost) / len(line.steps) if line.steps else None)
+        totals = self._totals
+        totals["first_step"] = totals["first_step"] if totals["steps"] else line.global_step
+        for name, count in {"steps": 1, "updates": len(line.steps), "nonfinite": len(bad)}.items():
+            totals[name] += count
+        totals["spikes"] += sum(step.spike for step in line.steps)
+
+    def _turns(self) -> list[str]:
+        """The ways in which the run has turned that a profile could explain."""
+        rise = self._history.level("norm_rise", 1)
+        turns = [f"climb {int(math.log(rise, CLIMB))}"] if rise > CLIMB else []
+        return turns + ["fall"] * (self._reward.fall is not None)
+
+    def _leading(self) -> Symptom | None:
+        """Values that are not finite come first, then the tests in their order, then spikes that recur."""
+        lost = self._history.recent("lost_share", 3)
+        spikes = sorted(self._spikes.values(), key=lambda each: (each.cause == "unknown", -each.count))
+        lasting = [each for each in spikes if each.cause in _LASTING_CAUSES]
+        recurring = [
+            each for each in spikes if each.count >= _RECURS or (each.cause == "nonfinite" and min(lost) > 0.4)
+        ]
+        found = [self._symptoms[test.__name__] for test in TESTS if test.__name__ in self._symptoms]
+        if self._reward.fall is not None:  # what began long after the fall did not cause it
+            fall = self._reward.fall[0]
+            found.sort(key=lambda each: each.since > fall + _TOO_EARLY)
+            recurring += [each for each in spikes if fall - _RECURS <= each.until <= fall and each.cause != "unknown"]
+        ordered = [*(each for each in recurring if each.cause == "nonfinite"), *lasting, *found, *recurring]
+        leading = min(ordered, key=lambda each: each.cause == "unknown", default=None)
+        if leading is None or leading in found:
+            return leading
+        count = f"{leading.count} spikes since step {leading.since} had this cause. The latest" * (leading.count > 1)
+        return replace(leading, explanation=f"{count or f'The spike at step {leading.until}'}: {leading.explanation}")
+
+    def _conclude(self) -> Conclusion:
+        reward, totals, symptom = self._reward, self._totals, self._leading()
+        lost = self._history.last("lost_share", 5) or self._history.last("lost_share", 3)
+        stalled = bool(lost) and fmean(lost) > 0.9
+        if symptom is None and reward.fall is None and not stalled:
+            return self._without_trouble()
+
+        sentences, since = [], self._step + 1 - len(lost) if symptom is None else symptom.since
+        if reward.fall is not None:
+            step, best = int(reward.fall[0]), reward.fall[1]
+            sentences.append(f"The reward fell from {number(best)} to {number(reward.level)}, starting at step {step}.")
+            since = step if symptom is None else min(since, step)
+        if stalled:
+            sentences.append("The run is not training: its latest updates were all withheld, or not finite.")
+        if totals["nonfinite"]:
+            sentences.append(f"{totals['nonfinite']:,} of {totals['updates']:,} optimizer steps were not finite.")
+        symptom = symptom or self._unexplained()
+        advice = symptom.advice
+        if stalled and symptom.cause == "unknown" and isinstance(self._host.settings.grad_norm_threshold, int | float):
+            text = "If these steps are sound, the pinned threshold is too low: let GradLoc learn it."
+            advice = advise((Option(text, "grad_norm_threshold", "auto"),), self._host)
+        return Conclusion(
+            state="failed" if reward.fall is not None or stalled else "at_risk",
+            cause=symptom.cause,
+            since_step=since,
+            last_good_step=since - 1 if since > totals["first_step"] else None,
+            explanation=" ".join([*sentences, symptom.explanation]),
+            advice=advice,
+        )
+
+    def _unexplained(self) -> Symptom:
+        """What has changed, for a run whose trouble fits no cause."""
+        sentences = ["The evidence fits none of the causes that GradLoc knows."]
+        for name, words in {"health/entropy": "Entropy", "health/response_length": "The response length"}.items():
+            first, now = self._history.first(name)[:3], self._history.level(name, 3)
+            if first and not 2 / 3 < now / fmean(first) < 1.5 and math.isfinite(now):
+                sentences.append(f"{words} has gone from {number(fmean(first))} to {number(now)}.")
+        text = "Read some responses from before and after, and check whether the data or the reward function changed."
+        explanation = " ".join([*sentences, where_it_lies(self._profile)]).strip()
+        return Symptom("unknown", explanation, advise((Option(text),), self._host))
+
+    def _without_trouble(self) -> Conclusion:
+        totals, reward = self._totals, self._reward
+        flat = self._history.recent("health/zero_variance_share", run_causes.COLD_START)
+        if flat and min(flat) == 1 and reward.rewards and reward.spread < 1e-6:
+            return Conclusion(state="too_early", explanation="All responses have had the same reward so far.")
+        if totals["steps"] < _TOO_EARLY:
+            return Conclusion(state="too_early", explanation=f"Nothing is wrong so far, in {totals['steps']} step(s).")
+        sentences = [f"Nothing is wrong after {totals['steps']:,} steps."]
+        sentences.append(
+            f"The reward is {number(reward.level)}." if reward.rewards else "The log has no rewards to judge by."
+        )
+        if totals["spikes"]:
+            sentences.append(f"{totals['spikes']:,} of {totals['updates']:,} optimizer steps were spikes.")
+        if totals["nonfinite"]:
+            sentences.append(f"{totals['nonfinite']:,} were not finite.")
+        return Conclusion(state="healthy", last_good_step=self._step, explanation=" ".join(sentences))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "history": self._history.state_dict(),
+            "reward": self._reward.state_dict(),
+            "symptoms": {name: asdict(each) for name, each in self._symptoms.items()},
+            "spikes": {name: asdict(each) for name, each in self._spikes.items()},
+            **{"totals": self._totals, "said": self._said, "step": self._step},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A version 1 state has the history alone. The profile is not kept, so a run that has turned takes another."""
+        self._history, self._reward = History(state["history"]), RewardTrend(**state.get("reward", {}))
+        self._symptoms, self._spikes = (
+            {name: Symptom(**each | {"advice": Advice(**each["advice"])}) for name, each in state.get(key, {}).items()}
+            for key in ("symptoms", "spikes")
+        )
+        self._totals, self._said = state.get("totals", self._totals), state.get("said", self._said)
+        self._step = state.get("step", 0)
+
+
+def sentence(conclusion: Conclusion) -> str:
+    """The whole conclusion as one paragraph, for a log."""
+    state = {"at_risk": "is at risk", "failed": "has failed", "too_early": "is too young to judge"}
+    head = f"The run {state.get(conclusion.state, 'is healthy')}"
+    if conclusion.cause:
+        head += f" since step {conclusion.since_step} ({conclusion.cause})"
+    parts: Sequence[str] = [
+        f"{head}.",
+        conclusion.explanation,
+        conclusion.advice.text or "",
+        *conclusion.advice.overrides,
+    ]
+    return " ".join(filter(None, parts))

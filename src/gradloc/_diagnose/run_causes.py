@@ -1,0 +1,295 @@
+"""The causes of a run's trouble. Each is a test on its metrics, a sentence and advice. docs/causes.md lists them.
+
+Of those that hold, the first in `TESTS` is the cause. One mistake often shows in the tests after its own as well.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from statistics import fmean, median
+
+from gradloc._diagnose import shared_causes as shared
+from gradloc._diagnose.advice import Host, Option
+from gradloc._diagnose.cause import Cause
+from gradloc._diagnose.history import History, RewardTrend
+from gradloc._diagnose.wording import number, percent, term_share, where_it_lies
+from gradloc._record import Profile
+
+GAP, MOVE = "pipeline/gap", "update/kl"
+# Log-probs that differ by less than this, as a root mean square in nats, agree. In 16 bits, passes that batch their
+# rows in another way differ by up to about 0.1, and mixtures of experts by most.
+_SAME, _SAME_IN_16_BITS = 0.02, 0.15
+# A cold start is a run's first steps without a signal. Beyond this many it is a fault.
+COLD_START = 30
+# Healthy runs of the tiny model show a two- or threefold rise.
+CLIMB = 10.0
+
+
+@dataclass(frozen=True)
+class Run:
+    """All that a test may look at."""
+
+    history: History
+    reward: RewardTrend
+    host: Host
+    profile: Profile | None  # the latest
+    held: Collection[str]  # the tests that held at the step before
+
+    @property
+    def fell(self) -> bool:
+        return self.reward.fall is not None
+
+    def twice(self, name: str, test: Callable[[float], bool]) -> float | None:
+        """The last value, if the last two pass the test. One odd batch is no mistake in the set-up."""
+        values = self.history.last(name, 2)
+        return values[-1] if values and all(map(test, values)) else None
+
+
+Test = Callable[[Run], Cause | None]
+
+
+def nonfinite_old_log_probs(run: Run) -> Cause | None:
+    if not (count := run.history.level("health/nonfinite_old_log_probs", 1)) > 0:
+        return None
+    return Cause(
+        "nonfinite",
+        f"The old log-probs are NaN or infinite at {count:.0f} unmasked token(s). The loss can give such a token a "
+        "gradient of zero, so no spike need show it.",
+        (Option("Look for an overflow in the pass that computes the old log-probs."),),
+    )
+
+
+def padding(run: Run) -> Cause | None:
+    if (share := run.twice("pipeline/padding_signal", lambda share: share > 0.01)) is None:
+        return None
+    return shared.padding(
+        f"{percent(share)} of the backward signal lies at masked input positions, where it should be 0."
+    )
+
+
+def one_rank(run: Run) -> Cause | None:
+    gains, ranks = run.history.last("pipeline/loudest_rank_gain", 3), run.history.last("pipeline/loudest_rank", 3)
+    if not gains or min(gains) < 5 or len(set(ranks)) > 1:
+        return None
+    return shared.one_rank(
+        int(ranks[0]),
+        f"In three batches in a row, the backward pass on rank {ranks[0]:.0f} made {number(median(gains))} times as "
+        "much of its rows as that on the other ranks. Its rows were new each time, so the data is not the reason.",
+    )
+
+
+def pass_mismatch(run: Run) -> Cause | None:
+    least = _SAME_IN_16_BITS if run.history.level("pipeline/precision_bits", 1) < 32 else _SAME
+    if (gap := run.twice("pipeline/pass_gap", lambda gap: gap > least)) is None:
+        return None
+    text = (
+        "Make the two passes the same: check that attention does not cross packed rows, that dropout is off, and that "
+        "both use the same temperature and weights."
+    )
+    return Cause(
+        "pass_mismatch",
+        f"Before any update, the training pass's log-probs differ from the old ones by {number(gap)} nats a token. "
+        "The ratio should be exactly 1 there, so the learning rate cannot be the reason.",
+        (Option(text),),
+    )
+
+
+def misaligned_log_probs(run: Run) -> Cause | None:
+    ratio, gap = run.twice("pipeline/gap_when_shifted", lambda ratio: ratio < 0.7), run.history.level(GAP, 1)
+    if ratio is None or not gap > _SAME:
+        return None
+    return Cause(
+        "misaligned_log_probs",
+        f"The rollout's log-probs differ from the trainer's by {number(gap)} nats a token, but by only "
+        f"{number(ratio * gap)} from those one position over.",
+        (Option("Shift the rollout's log-probs by one position, so that each belongs to its own token."),),
+    )
+
+
+def unsampled_tokens(run: Run) -> Cause | None:
+    if (share := run.twice("pipeline/filler_share", lambda share: share > 0.01)) is not None:
+        sentence = (
+            "have a rollout log-prob of exactly 0 although the trainer doubts them: the engine never sampled them"
+        )
+    elif (share := run.twice("pipeline/unsampled_share", lambda share: share > 0.06)) is not None:
+        sentence = "are so unlikely that the policy cannot have sampled that many of them"
+    else:
+        return None
+    return shared.unsampled_tokens(f"{percent(share)} of the tokens in the loss {sentence}.")
+
+
+def advantage_mismatch(run: Run) -> Cause | None:
+    values = run.history.last("pipeline/advantage_agreement", 2)
+    if not values or max(values) > 0.6 or fmean(values) > 0.3:
+        return None
+    return Cause(
+        "advantage_mismatch",
+        f"The correlation of a response's advantage with its reward is {fmean(values):.2f}, where it should be near 1. "
+        "The run is not learning from its rewards.",
+        (Option("Look for a step that reorders or filters the rows after their advantages were computed."),),
+    )
+
+
+def truncated_sampling(run: Run) -> Cause | None:
+    gap = run.history.level(GAP, 1)
+    if run.twice("pipeline/gap_one_sided", lambda side: side < -0.85) is None or not _SAME < gap < 1:
+        return None
+    options = (
+        Option("Sample from the whole distribution.", "sample_untruncated"),
+        Option("Top-p and top-k are off in the settings, so check the engine's own defaults for them, and min-p."),
+    )
+    return Cause(
+        "truncated_sampling",
+        f"The rollout's log-probs lie above the trainer's for nearly every token, by about {number(gap)} nats. That is "
+        "what top-p or top-k does when the engine renormalizes, and it biases every importance weight.",
+        options,
+    )
+
+
+def _growing(gaps: list[float]) -> bool:
+    return gaps[0] < gaps[1] < gaps[2] and gaps[2] > 1.5 * gaps[0]
+
+
+def temperature_mismatch(run: Run) -> Cause | None:
+    gaps, bends = run.history.last(GAP, 3), run.history.last("pipeline/gap_bend", 3)
+    # Training sharpens a policy too, so an engine that has fallen behind bends the same way. But its gap grows.
+    if not gaps or not bends or min(gaps) < _SAME or "stale_rollout" in run.held or _growing(gaps):
+        return None
+    if not (min(bends) > 0.6 or max(bends) < -0.6):
+        return None
+    options = (
+        Option("Sample at a temperature of 1, where the two cannot differ.", "temperature", 1.0),
+        Option("The temperature is set to 1, so the engine uses another by itself: check its generation config."),
+    )
+    return Cause(
+        "temperature_mismatch",
+        f"The rollout's log-probs differ from the trainer's by {number(gaps[-1])} nats a token, and the difference "
+        f"follows the log-prob itself (correlation {bends[-1]:.2f}). The engine reports them at a "
+        f"{'higher' if bends[-1] > 0 else 'lower'} temperature than the trainer uses.",
+        options,
+    )
+
+
+def _lowest_gap(run: Run) -> float:
+    return min([*run.history.first(GAP), *run.history.recent(GAP, 50)], default=0.0)
+
+
+def stale_rollout(run: Run) -> Cause | None:
+    gaps, lowest = run.history.last(GAP, 3), _lowest_gap(run)
+    if not gaps or gaps[-1] < max(_SAME, 3 * lowest):
+        return None
+    # It starts from nothing and grows with each update; or it grows slowly, and the trainer prefers the better rows.
+    quick = _growing(gaps) and gaps[0] > 1.5 * lowest and gaps[1] > gaps[2] / 4
+    slow = run.history.level("pipeline/gap_with_advantage", 8) > 0.08 and "temperature_mismatch" not in run.held
+    if not (quick or "stale_rollout" in run.held or (slow and gaps[-1] > 2 * min(run.history.recent(GAP, 50)[-20:]))):
+        return None
+    return Cause(
+        "stale_rollout",
+        f"The gap between the rollout's log-probs and the trainer's has grown from {number(lowest)} to "
+        f"{number(gaps[-1])} nats a token as the policy was trained. The engine is not following it.",
+        (Option("Check that the engine gets the trainer's weights after each update, adapters included."),),
+    )
+
+
+def engine_mismatch(run: Run) -> Cause | None:
+    gap, first = run.history.level(GAP, 5), run.history.first(GAP)
+    if not first or not gap > max(_SAME_IN_16_BITS, 3 * median(first)):
+        return None
+    sentence = (
+        f"The gap between the rollout's log-probs and the trainer's has grown from {number(median(first))} to "
+        f"{number(gap)} nats a token."
+    )
+    if run.history.level("pipeline/gap_with_advantage", 5) > 0.04:
+        test = (
+            "Score one batch right after loading the trainer's weights into the engine: only a stale engine's gap goes."
+        )
+        return Cause("unknown", f"{sentence} That fits both engine_mismatch and stale_rollout.", (Option(test),))
+    options = (
+        Option("Truncate the token importance weights.", "truncate_token_weights"),
+        Option("Sample in the trainer's precision, with no quantization."),
+    )
+    return Cause("engine_mismatch", f"{sentence} It has no direction, as when the engine's numerics differ.", options)
+
+
+def auxiliary_loss(run: Run) -> Cause | None:
+    if term_share(run.profile, "auxiliary") < 0.5 or not (run.fell or run.history.level("norm_rise", 1) > CLIMB):
+        return None
+    return shared.lower_auxiliary_loss(where_it_lies(run.profile))
+
+
+def entropy_bonus(run: Run) -> Cause | None:
+    history = run.history
+    coefficient, now, first = (
+        history.level("health/entropy_coefficient", 1),
+        history.level("health/entropy", 3),
+        history.first("health/entropy"),
+    )
+    if not coefficient > 0 or not first or not now > 1.25 * (start := median(first[:3])):
+        return None
+    share, advantage = term_share(run.profile, "entropy"), median(history.first("health/advantage_size") or [1])
+    if share < 0.25 and coefficient < 0.05 * advantage:
+        return None
+    return shared.entropy_bonus(
+        f"Entropy has risen from {number(start)} to {number(now)} under an entropy coefficient of "
+        f"{number(coefficient)}, against advantages of about {number(advantage)}."
+        + f" The entropy term holds {percent(share)} of the gradient."
+        * (share >= 0.25),
+        run.host,
+    )
+
+
+def step_size(run: Run) -> Cause | None:
+    moves = run.history.recent(MOVE, 5)
+    level = median(moves) if len(moves) >= 3 else 0.0
+    if run.fell:  # what led to the fall may be over, since a collapsed run has little left to learn from
+        largest = sorted(run.history.recent(MOVE, 12), reverse=True)
+        early = len(largest) < 6 and bool(largest)
+        level = max(level, largest[0] if early else largest[2] if len(largest) > 2 else 0.0)
+    # One estimate can be far off, and a run that learns fast moves fast.
+    elif level < 1 and run.reward.rising and "step_size" not in run.held:
+        return None
+    if level < shared.TOO_FAR:
+        return None
+    return shared.step_size("Each batch's updates move the policy by a KL divergence of about", level, run.host)
+
+
+def no_signal(run: Run) -> Cause | None:
+    history, reward = run.history, run.reward
+    since_fall = sum(step >= reward.fall[0] for step in reward.steps) if reward.fall else 0
+    shares = history.last(
+        "health/zero_variance_share", min(since_fall - 1, COLD_START) if since_fall > 3 else COLD_START
+    )
+    if not shares or fmean(shares) < 0.98:
+        return None
+    level, first = reward.level, history.first("health/reward")
+    # A run that had rewards to learn from, and has not lost them, has solved its task.
+    if not run.fell and reward.spread > 1e-6 and not (first and level <= first[0]) and level > 0:
+        return None
+    if right := level > 0.5 and not run.fell:
+        advice = "Use harder prompts, and check that the reward function can fail a wrong answer."
+    else:
+        advice = "Run the reward function on a right answer. If it works, use easier prompts or a longer length limit."
+    return Cause(
+        "no_signal",
+        f"For {len(shares)} steps, all responses to a prompt have had the same reward, so there is nothing to learn "
+        f"from. The mean reward is {number(level)}: they are all {'right' if right else 'wrong'}.",
+        (Option(advice),),
+    )
+
+
+def slow_climb(run: Run) -> Cause | None:
+    if not (rise := run.history.level("norm_rise", 1)) > CLIMB:
+        return None
+    return Cause(
+        "unknown",
+        f"The level of the gradient norm has climbed to {number(rise)} times the lowest of this run, where two or "
+        f"three times is usual. {where_it_lies(run.profile)}".strip(),
+        (Option("Look for what has grown: the scale of the rewards, a term of the loss, or the weights."),),
+    )
+
+
+# Each with the number of steps that it needs to see, which is how long ago its trouble began.
+TESTS: dict[Test, int] = {
+    **{nonfinite_old_log_probs: 1, padding: 2, one_rank: 3, pass_mismatch: 2, misaligned_log_probs: 2},
+    **{unsampled_tokens: 2, advantage_mismatch: 2, truncated_sampling: 2, temperature_mismatch: 3, stale_rollout: 3},
+    **{auxiliary_loss: 1, entropy_bonus: 3, step_size: 4, engine_mismatch: 5, no_signal: COLD_START, slow_climb: 8},
+}

@@ -1,0 +1,99 @@
+"""`gradloc explain`: one conclusion on a run."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from gradloc._diagnose.advice import Host
+from gradloc._diagnose.conclusion import RunDiagnosis, Symptom
+from gradloc._record import Advice, Conclusion, Record
+from gradloc._settings import Settings
+from gradloc._tools.report import command, words
+from gradloc._tools.report.load import Run, Unreadable, load
+
+_STYLES = {"healthy": "bold green", "at_risk": "bold yellow", "failed": "bold red"}
+# Older logs are diagnosed here and now. The diagnosis forgets sooner than this, but for the run's start.
+_REPLAYED_FIRST, _REPLAYED_LAST = 50, 2000
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = command.parser_for("explain", "Say how a run stands, since when, why, and what to change.")
+    parser.add_argument("--json", action="store_true", help="print the conclusion as one JSON object, for scripts")
+    arguments = parser.parse_args(argv)
+    command.tolerate_any_encoding()
+    try:
+        run = load(arguments.path)
+    except Unreadable as error:
+        command.complain(str(error))
+        return command.BAD_INPUT
+    command.name_skipped(run.skipped)
+    if not run.health and not run.spikes:
+        command.complain(words.summary(run))
+        return command.BAD_INPUT
+    if arguments.json:
+        print(json.dumps(asdict(conclusion_of(run)), indent=2))
+    else:
+        print_conclusion(Console(), conclusion_of(run))
+    return 0
+
+
+def conclusion_of(run: Run) -> Conclusion:
+    """The one that training reached at its last step, and what a record adds that was written after that."""
+    last = run.health[-1] if run.health else None
+    conclusion = last.conclusion if last and last.conclusion else _diagnose(run)
+    later = [each.record for each in run.spikes if not last or (each.record.time or "") >= (last.time or "")]
+    ended = next((each for each in later if each.reason == "interrupted"), None)
+    if ended is None or conclusion.cause is not None:
+        return conclusion
+    return replace(
+        conclusion,
+        state="at_risk",
+        cause="unknown",
+        since_step=ended.global_step,
+        explanation=f"The log ends in a spike at step {ended.global_step}. {ended.explanation}",
+        advice=ended.advice or Advice(),
+    )
+
+
+def print_conclusion(console: Console, conclusion: Conclusion) -> None:
+    state = conclusion.state.replace("_", " ").capitalize()
+    since = "" if conclusion.since_step is None else f", since step {conclusion.since_step}"
+    console.print(Text(words.safe(f"{state}{since}"), _STYLES.get(conclusion.state, "bold")))
+    good = conclusion.last_good_step if conclusion.cause else ""
+    table = Table.grid(Column(style="dim", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    rows = {
+        "Cause": conclusion.cause,
+        "Why": conclusion.explanation,
+        "Last good step": "none: the trouble was there from the start" if good is None else str(good),
+        "What to do": conclusion.advice.text,
+    }
+    for label, value in rows.items():
+        if value:
+            table.add_row(label, Text(words.safe(value)))
+    console.print(table)
+    if conclusion.advice.overrides:  # with no hard line breaks, so that it can be pasted
+        console.print(Text("\n  " + " ".join(words.paste(conclusion.advice)), "bold green"), soft_wrap=True)
+
+
+def _diagnose(run: Run) -> Conclusion:
+    """For a log that holds no conclusion. It has no rewards either, and says nothing of the settings."""
+    diagnosis, spikes = RunDiagnosis(Host("", Settings())), defaultdict(list)
+    for spike in run.spikes:
+        spikes[spike.record.global_step].append(spike.record)
+    conclusion = Conclusion(state="too_early", explanation="No global step has ended yet.")
+    for line in run.health[:_REPLAYED_FIRST] + run.health[_REPLAYED_FIRST:][-_REPLAYED_LAST:]:
+        for record in spikes.pop(line.global_step, ()):
+            diagnosis.note_spike(line.global_step, _symptom(record))
+        conclusion = diagnosis.observe(line)
+    return conclusion
+
+
+def _symptom(record: Record) -> Symptom | None:
+    if record.reason == "backed_off":
+        return None
+    return Symptom(record.cause or "unknown", record.explanation or "", record.advice or Advice())
