@@ -3,7 +3,7 @@
 # make test     run the tests, in both environments            [PYTEST_ARGS=...]
 # make test-hosts   run only those on TRL and verl 0.9.1       [PYTEST_ARGS=...]
 # make bench    measure passes, time, memory and answers       [PART=name]
-# make study    train small models to compare the remedies     [PART=name]
+# make study    judge GradLoc on healthy and on mistaken runs  [PART=name]
 # make lint     run ruff, mypy, import-linter and shellcheck
 
 # The pins need Python 3.11 or 3.12.
@@ -72,8 +72,9 @@ test-oldest-trl: build/trl-$(OLDEST_TRL)/.installed $(HOSTS_VENV)/.installed
 bench: setup
 	$(BIN)/python -m benchmarks.bench $(PART)
 
-study: $(VENV)/.installed
-	$(BIN)/python -m benchmarks.study $(addprefix --part ,$(PART))
+study: setup $(HOSTS_VENV)/.installed
+	$(BIN)/python -m benchmarks.study $(addprefix --part ,$(PART)) >/dev/null
+	$(HOSTS_VENV)/bin/python -m benchmarks.study $(addprefix --part ,$(PART))
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -1,71 +1,96 @@
-"""Run the arms that have not run yet, then write the figures and the tables."""
+"""Run the study's jobs that have not run yet, and print its tables."""
 
 import argparse
 import contextlib
-import hashlib
+import importlib
 import io
 import json
 import logging
-import os
+import shutil
 import sys
 import time
 import warnings
-from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from gradloc._settings import Settings
+from gradloc._tools.demo.cases.ranks import run_on_ranks
+from gradloc._tools.patching import PINNED_VERSION
 from gradloc._tools.patching.copy import patched_copy
 
-from . import figures, tables
-from .arms import PARTS, SEEDS, Arm
-from .measures import Run, final_reward
-
 ROOT = Path(__file__).parents[2]
+PARTS = ("healthy", "mistakes", "pretrained")
+_TIMEOUT = 1800
 
 
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
     parser.add_argument("--part", choices=PARTS, action="append", help="run only this part; may be repeated")
+    parser.add_argument("--task", default="sorting", help="sorting, or roads, on which the constants were chosen")
+    parser.add_argument("--seeds", type=int, nargs="*", default=range(10, 15), help="with none, it only prints")
+    parser.add_argument("--arm", action="append", help="run only this arm; may be repeated")
     parser.add_argument("--runs", type=Path, default=ROOT / "outputs/study", help="where finished runs are kept")
-    parser.add_argument("--output", type=Path, default=ROOT / "docs/study", help="where the figures and tables go")
-    arguments = parser.parse_args()
+    options = parser.parse_args()
 
-    sys.path.insert(0, str(patched_copy(ROOT / "build/patched")))
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    host = "verl" if version("verl") == PINNED_VERSION else "trl"  # each has an environment of its own
+    if host == "verl":
+        sys.path.insert(0, str(patched_copy(ROOT / "build/patched")))
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    logging.disable(logging.WARNING)  # thousands of planted spikes
-    warnings.filterwarnings("ignore", "In CPU autocast")  # verl asks for float32 autocast, which is no autocast
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    from . import tables
 
-    arguments.runs.mkdir(parents=True, exist_ok=True)
-    arguments.output.mkdir(parents=True, exist_ok=True)
-    for part in arguments.part or PARTS:
-        results = {}
-        for name, arm in PARTS[part].items():
-            results[name] = [_run(arm, seed, arguments.runs) for seed in SEEDS]
-            rewards = " ".join(f"{final_reward(run):.2f}" for run in results[name])
-            print(f"{part}: {name}: final rewards {rewards}", flush=True)
-        (arguments.output / f"{part}.md").write_text(tables.page(part, results), encoding="utf-8")
-        figures.save(part, results, arguments.output / f"{part}.png")
-    dist.destroy_process_group()
+    for job in _jobs(host, options.part or PARTS, options.task, options.seeds):
+        if not options.arm or job.arm in options.arm:
+            result = _run(job, options.runs)
+            if advice := tuple(result["conclusion"]["advice"]["overrides"]) if result["cause"] else ():
+                _run(type(job)(**vars(job) | {"advice": advice}), options.runs)
+    print(tables.render([json.loads(path.read_text()) for path in sorted(options.runs.glob("*/result.json"))]))
 
 
-def _run(arm: Arm, seed: int, folder: Path) -> Run:
-    key = json.dumps([asdict(arm), asdict(Settings(grad_norm_threshold="auto", **arm.gradloc))], sort_keys=True)
-    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}-{seed}.json"
-    if not path.exists():
-        from .grpo import train  # imports verl, so only once the patched copy leads the path
+def _jobs(host, parts, task, seeds):
+    from . import arms
 
-        started = time.process_time()
-        with contextlib.redirect_stdout(io.StringIO()):
-            run = train(arm, seed)
-        draft = path.with_suffix(".draft")
-        draft.write_text(json.dumps({"arm": asdict(arm), "cpu_seconds": time.process_time() - started, **run}))
-        draft.replace(path)
-    return json.loads(path.read_text())
+    for seed in seeds:
+        if "healthy" in parts:
+            yield from (
+                arms.Job(arm, task, seed, host) for arm in (arms.HEALTHY if host == "verl" else arms.HEALTHY_ON_TRL)
+            )
+        if "mistakes" in parts and (host == "verl" or seed in seeds[:2]):
+            yield from (
+                arms.Job(arm, task, seed, host) for arm in (arms.CASES if host == "verl" else arms.MISTAKES_ON_TRL)
+            )
+    if "pretrained" in parts and host == "verl" and seeds:
+        yield from (arms.Job(arm, "sums", 0) for arm in ("one epoch", *arms.MISTAKES_ON_PRETRAINED))
+
+
+def _run(job, runs):
+    from gradloc._tools.demo.cases.tasks import TASKS
+
+    from . import measures, pretrained
+
+    folder = runs / job.name
+    if not (folder / "result.json").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        TASKS.setdefault("sums", pretrained.Sums())
+        host = importlib.import_module(f"benchmarks.study.on_{job.host}")
+        if job.task != "sums":
+            TASKS[job.task].model()  # here, so that the forks share the warm start
+
+        def work():
+            started = time.process_time()
+            with contextlib.redirect_stdout(io.StringIO()):
+                trained = host.train(job, folder)
+            if dist.get_rank() == 0:
+                result = measures.result(job, folder) | trained | {"cpu_seconds": time.process_time() - started}
+                (folder / "result.json").write_text(json.dumps(result))
+
+        run_on_ranks(job.recipe().ranks, work, _TIMEOUT)
+    result = json.loads((folder / "result.json").read_text())
+    print(job.name, result["conclusion"]["state"], result["conclusion"]["cause"], file=sys.stderr, flush=True)
+    return result
 
 
 if __name__ == "__main__":

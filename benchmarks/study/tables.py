@@ -1,154 +1,140 @@
-"""The study's results as Markdown tables."""
+"""The study's results as Markdown tables, for each task."""
 
-import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from statistics import fmean, median
+from itertools import groupby
+from statistics import fmean, median, stdev
 
-from . import measures
-from .arms import LAYOUTS, PARTS, rates
-from .faults import KINDS
-from .measures import Results, Run, fall_step, final_reward, interval, level, series, warning_steps
+from .measures import fall_step, final_reward
 
-
-def faults(results: Results) -> list[str]:
-    reference = results["global clipping, no faults"]
-    rows = [
-        [name, *_rewards(runs, reference), _count(runs, "dropped"), _count(runs, "skipped")]
-        for name, runs in results.items()
-    ]
-    found: dict[str, Counter[str]] = {kind: Counter() for kind in (*KINDS, "none")}
-    for run in results["drop, faults"]:
-        planted = {(fault["step"], fault["mini_batch"]): fault["kind"] for fault in run["planted"]}
-        for spike in run["spikes"]:
-            kind = planted.pop((spike["global_step"], spike["mini_batch"]), "none")
-            found[kind][f"{spike['verdict']}, {spike['remedy']['action']}"] += 1
-        for kind in planted.values():
-            found[kind]["no spike"] += 1
-    outcomes = [
-        [kind, counts.total(), "; ".join(f"{name}: {count}" for name, count in counts.most_common())]
-        for kind, counts in found.items()
-    ]
-    return [
-        _table(["Arm", *_REWARDS, "Dropped", "Skipped"], rows),
-        _table(["Planted fault, under `drop`", "Times", "Verdict and action"], outcomes),
-        _auto(reference),
-    ]
+_PIPELINE = (
+    *("pass_mismatch", "misaligned_log_probs", "temperature_mismatch", "truncated_sampling", "unsampled_tokens"),
+    *("advantage_mismatch", "stale_rollout", "padding"),
+)
 
 
-def layer_clip(results: Results) -> list[str]:
-    rows = []
-    for name, runs in results.items():
-        clipped = fmean(count > 0 for run in runs for count in series(run, "clipped_layers"))
-        rows.append([name, *_rewards(runs, results["off, no faults"]), f"{clipped:.1%}"])
-    return [_table(["Arm", *_REWARDS, "Global steps with a clipped layer"], rows)]
-
-
-def discrepancy(results: Results) -> list[str]:
-    reference, rows = results["upper clip 0.2"], []
-    for name, runs in results.items():
-        ends = [f"{level(runs, 'discrepancy/std', steps):.3f}" for steps in (slice(10), slice(-10, None))]
-        entropy = f"{level(runs, 'health/entropy', slice(-10, None)):.2f}"
-        clipped = f"{fmean(share for run in runs for share in run['ratio_clipped']):.1%}"
-        rows.append([name, *_rewards(runs, reference), *ends, entropy, clipped])
-    columns = ["Std of rho, first 10 steps", "Last 10", "Entropy, last 10", "Tokens at the ratio clip"]
-    return [_table(["Arm", *_REWARDS, *columns], rows), _auto(reference)]
-
-
-def step_size(results: Results) -> list[str]:
-    rows = []
-    for name, layout in LAYOUTS.items():
-        sweep = {lr: results[f"{name}, lr {lr:g}"] for lr in rates(layout)}
-        reward = {lr: fmean(map(final_reward, runs)) for lr, runs in sweep.items()}
-        best = max(reward, key=reward.__getitem__)
-        collapse = min((lr for lr in sweep if lr > best and reward[lr] < reward[best] - 0.25), default=math.nan)
-        predicted = [lr * measures.pooled_root(sweep[lr]) for lr in (min(sweep), best)]
-        crossing = min((lr for lr in sweep if measures.pooled_root(sweep[lr]) < 1), default=math.nan)
-        rows.append(
-            [name, *("none" if math.isnan(lr) else f"{lr:.2g}" for lr in (best, collapse, crossing, *predicted))]
+def render(results):
+    blocks = []
+    for task, runs in _by(results, "task"):
+        healthy = [run for run in runs if not run["cause"]]
+        mistaken = [run for run in runs if run["cause"] and not run["advice"]]
+        blocks.append(f"## {task}: {len(runs)} runs, {sum(run['cpu_seconds'] for run in runs) / 60:.0f} CPU-minutes")
+        blocks += [_healthy(healthy), _planted(healthy)] if healthy else []
+        blocks += (
+            [_mistakes(mistaken), _bars(mistaken, [run for run in runs if run["advice"]], healthy)] if mistaken else []
         )
-    columns = ["Best rate", "Collapses at", "Root first under 1 at", "Rate x root, at the lowest rate", "At the best"]
-    return [_table(["Responses", *columns], rows)]
+    return "\n\n".join(blocks)
 
 
-def warnings(title: str, runs: Sequence[Run]) -> str:
-    """For each rule: how long before the reward fell it warned, and how often it warned with no fall."""
-    outcomes = [(fall_step(run), warning_steps(run)) for run in runs]
-    for _, steps in outcomes:
-        if steps:
-            steps["any rule"] = min(steps.values())
+def _healthy(runs):
+    def row(name, runs):
+        counts = [sum(run[key] for run in runs) for key in ("optimizer_steps", "withheld", "alarms", "ordinary")]
+        ends = sum(run["conclusion"]["state"] == "healthy" for run in runs)
+        rewards = f"{fmean(fmean(run['rewards'][:5]) for run in runs):.2f} to {fmean(map(final_reward, runs)):.2f}"
+        return [name, len(runs), rewards, *counts, sum(bool(run["warnings"]) for run in runs), ends]
+
+    header = [
+        "Healthy arm",
+        "Runs",
+        "Reward",
+        "Updates",
+        "Withheld",
+        "Alarms",
+        "Ordinary",
+        "Runs warned",
+        "End healthy",
+    ]
+    return _table(header, [*(row(name, each) for name, each in _by(runs, "host", "arm")), row("all", runs)])
+
+
+def _planted(runs):
+    trials = [trial for run in runs for trial in run["planted"]]
+    rows = [
+        [kind, f"{median(trial['size'] for trial in each):.1f}", _share([trial["caught"] for trial in each])]
+        for kind, each in _by(trials, "kind")
+    ]
+    return _table(["Planted spike", "Median size", "Withheld"], rows)
+
+
+def _mistakes(runs):
     rows = []
-    for rule in sorted({rule for _, steps in outcomes for rule in steps}, key=lambda rule: (" " in rule, rule)):
-        leads = [fall - steps[rule] for fall, steps in outcomes if fall is not None and rule in steps]
-        early = [lead for lead in leads if lead > 0]
-        lead = f"{median(early):g} ({min(early)} to {max(early)})" if early else "-"
+    for name, each in _by(runs, "host", "arm"):
+        said = Counter(run["conclusion"]["cause"] or run["conclusion"]["state"] for run in each)
+        delays = [run["named_at"] - run["start"] for run in each if run["named_at"]]
         rows.append(
             [
-                rule,
-                len(early),
-                lead,
-                len(leads) - len(early),
-                sum(fall is None and rule in steps for fall, steps in outcomes),
+                name,
+                ", ".join(f"`{cause}` {count}" for cause, count in said.most_common()),
+                f"{min(delays)} to {max(delays)}" if delays else "-",
+                f"{sum(fall_step(run) is not None for run in each)} of {len(each)}",
             ]
         )
-    fell = sum(fall is not None for fall, _ in outcomes)
-    header = ["Rule", "Warned before the fall", "Steps ahead: median (range)", "Warned too late", "Warned with no fall"]
-    return f"Warnings {title}. The reward fell in {fell} of {len(runs)} runs.\n\n{_table(header, rows)}"
+    return _table(["Mistake", "The conclusion names", "Steps after its start", "Reward fell"], rows)
 
 
-def page(part: str, results: Results) -> str:
-    """One part's whole page."""
-    blocks = {"faults": faults, "layer_clip": layer_clip, "discrepancy": discrepancy, "step_size": step_size}[part](
-        results
-    )
-    sets: dict[str, list[Run]] = {}
-    for name, runs in results.items():
-        arm = PARTS[part][name]
-        if part == "step_size":
-            title = "at a constant rate" if arm.lr_growth == 1 else f"at a rising rate, {name.rpartition(' ')[2]}"
-        else:
-            title = "with planted faults" if arm.fault_rate else "without planted faults"
-        sets.setdefault(title, []).extend(runs)
-    if part != "layer_clip":
-        blocks += [warnings(title, runs) for title, runs in sets.items()]
-    minutes = sum(run["cpu_seconds"] for runs in results.values() for run in runs) / 60
-    head = (
-        f"# Study results: {part.replace('_', ' ')}\n\n"
-        f"Written by `make study`, in {minutes:.0f} CPU-minutes. [The study](../study.md) gives the method."
-    )
-    return "\n\n".join([head, *blocks]) + "\n"
-
-
-_REWARDS = ("Final reward", "Against the reference", "Whole run, against it")
-
-
-def _rewards(runs: Sequence[Run], reference: Sequence[Run]) -> list[str]:
-    """Seeds are paired: the same seed draws the same prompts in every arm."""
-    pairs = list(zip(runs, reference, strict=True))
-    final = [final_reward(run) - final_reward(other) for run, other in pairs]
-    whole = [fmean(run["rewards"]) - fmean(other["rewards"]) for run, other in pairs]
-    gaps = ["reference" if runs is reference else "{:+.3f} ± {:.3f}".format(*interval(gap)) for gap in (final, whole)]
-    return ["{:.3f} ± {:.3f}".format(*interval([final_reward(run) for run in runs])), *gaps]
-
-
-def _count(runs: Sequence[Run], metric: str) -> int:
-    return int(sum(sum(series(run, metric)) for run in runs))
-
-
-def _auto(runs: Sequence[Run]) -> str:
+def _bars(runs, advised, healthy):
+    named = [(run["conclusion"]["cause"], run["cause"]) for run in runs]
+    slow = [run for run in runs if (fall_step(run) or 0) - run["start"] >= 10]
+    pipeline = [run for run in runs if run["cause"] in _PIPELINE]
     rows = [
+        ["The conclusion names the real cause", [said == real for said, real in named]],
+        ["It names a wrong cause", [said not in (real, "unknown", None) for said, real in named]],
         [
-            seed,
-            check["steps"],
-            check["false_alarms"],
-            f"{check['tenfold_missed']} of {check['after_warm_up']}",
-            f"{check['least_room']:.1f} to {check['most_room']:.1f}",
-        ]
-        for seed, check in enumerate(map(measures.auto_check, runs))
+            "A fallen run is not called healthy",
+            [run["conclusion"]["state"] != "healthy" for run in runs if fall_step(run)],
+        ],
+        ["A pipeline mistake is named within 3 steps", [_named_by(run, run["start"] + 3) for run in pipeline]],
     ]
-    header = ["Seed", "Optimizer steps with a gradient", "False alarms", "Tenfold spike missed", "Limit over norm"]
-    return f"`auto` on the reference arm.\n\n{_table(header, rows)}"
+    for words, several in (("one update", False), ("several updates", True)):
+        early = [_named_by(run, fall_step(run) - 1) for run in slow if (run["updates_per_batch"] > 1) == several]
+        rows.append([f"A slow fall is named before it happens, with {words} on each batch", early])
+    before = {_key(run): run for run in runs}
+    pairs = [(run, before[_key(run)], *_reference(run, healthy)) for run in advised]
+    pairs = [each for each in pairs if each[2] is not None]
+    rows.append(
+        [
+            "With the advice, the reward ends within noise of a healthy run's",
+            [final_reward(run) > mean - noise for run, _, mean, noise in pairs],
+        ]
+    )
+    rows.append(
+        [
+            "It ends worse than without it, beyond noise",
+            [final_reward(run) < final_reward(old) - noise for run, old, _, noise in pairs],
+        ]
+    )
+    return _table(["", "Runs"], [[name, _share(outcomes)] for name, outcomes in rows])
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def _reference(run, healthy):
+    """The reward, after as many steps, of the healthy runs with as many updates on each batch; and their noise.
+
+    The noise is twice the deviation of the difference between two such runs.
+    """
+    alike = [
+        each for each in healthy if (each["host"], each["updates_per_batch"]) == (run["host"], run["updates_per_batch"])
+    ]
+    ends = [fmean(each["rewards"][: len(run["rewards"])][-10:]) for each in alike if each["arm"] != "cold start"]
+    return (fmean(ends), 2 * 2**0.5 * stdev(ends)) if len(ends) > 1 else (None, None)
+
+
+def _named_by(run, step):
+    return run["named_at"] is not None and run["named_at"] <= step
+
+
+def _key(run):
+    return run["host"], run["arm"], run["seed"]
+
+
+def _by(items, *keys):
+    def name(item):
+        return ", ".join(item[key] for key in keys)
+
+    return [(each, list(group)) for each, group in groupby(sorted(items, key=name), name)]
+
+
+def _share(outcomes):
+    return f"{sum(outcomes)} of {len(outcomes)}"
+
+
+def _table(header, rows):
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
