@@ -21,7 +21,7 @@ from gradloc._diagnose.advice import Host
 from gradloc._diagnose.conclusion import sentence
 from gradloc._log import Log, logger
 from gradloc._probe.collectives import Collectives, RankFailed
-from gradloc._record import FORMAT_VERSION, HealthLine, OfOneStep, OptimizerStep
+from gradloc._record import FORMAT_VERSION, Conclusion, HealthLine, OfOneStep, OptimizerStep
 from gradloc._settings import detects_spikes, is_active
 from gradloc._storage import DumpFolder, now, read_state, write_state
 from gradloc._version import __version__
@@ -68,6 +68,8 @@ class Monitor:
         """Set by a host that does not know the true global step."""
         self.said: list[str] = []
         """After `finish_batch`, that global step's sentences: each spike's, and its warnings."""
+        self.conclusion: Conclusion | None = None
+        """How the run stood at the end of the last global step."""
         self._norm_check, self._update_size = NormCheck(self._log), UpdateSize(backend)
         self._open_batch: BatchLog | None = None
         self._last_state = "too_early"
@@ -286,7 +288,7 @@ class Monitor:
 
     def _conclude(self, line: HealthLine) -> None:
         diagnosis = self.state.diagnosis
-        conclusion = line.conclusion = diagnosis.observe(line)
+        conclusion = self.conclusion = line.conclusion = diagnosis.observe(line)
         measured = line.metrics["gradloc/discrepancy/std"] is not None
         line.metrics["gradloc/discrepancy/growth"] = defined(diagnosis.discrepancy_growth) if measured else None
         if alert := diagnosis.alert(conclusion):

@@ -15,8 +15,10 @@ from gradloc._log import Log
 from gradloc._settings import Settings
 from gradloc._watcher.monitor import Monitor, Outcome
 from gradloc.hosts import _startup
+from gradloc.hosts._loggers import News
 from gradloc.hosts._verl_batch import ROW_KEY, Layout, describe
 from gradloc.hosts._verl_host import PluginHost, StepNumbers
+from gradloc.hosts._verl_loggers import as_name
 from gradloc.hosts._verl_settings import CONFIG_KEY, STEP_KEY
 from gradloc.hosts._wrapping import wrap
 
@@ -41,6 +43,7 @@ class EngineHooks:
         self._step_rows, self._last_step = 0, False
         self._stop: Outcome | None = None
         self._metrics: dict[str, float] = {}
+        self._news = News()
         wrap(worker, "train_mini_batch", self._update)
         wrap(engine, "initialize", self._initialize)
         wrap(engine, "forward_step", self._forward_step)
@@ -73,6 +76,8 @@ class EngineHooks:
         finally:
             self._batch_rows = None
             del data[ROW_KEY]
+        if step is not None:  # only `TrainerHooks` takes text out of the metrics
+            self._metrics |= as_name(self._news.after_step(self._monitor.said, self._monitor.conclusion))
         if output is not None:
             tensordict_utils.get(output, "metrics").update({"gradloc/stopped": 0.0} | self._metrics)
         return output

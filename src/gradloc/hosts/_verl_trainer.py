@@ -10,6 +10,7 @@ from omegaconf import open_dict
 from gradloc._log import Log
 from gradloc.hosts import _startup
 from gradloc.hosts._verl_host import PluginHost
+from gradloc.hosts._verl_loggers import driver_loggers
 from gradloc.hosts._verl_settings import CONFIG_KEY, STEP_KEY, misplaced_sections
 from gradloc.hosts._wrapping import wrap
 
@@ -32,6 +33,7 @@ class TrainerHooks:
         if actor.get("bisect_dump_dir") is None:
             with open_dict(actor):
                 actor.bisect_dump_dir = os.path.join(config.trainer.default_local_dir, "bisect_dump")
+        self._loggers = driver_loggers()
         wrap(trainer, "_update_actor", self._update)
         wrap(trainer, "fit", self._fit)
 
@@ -44,9 +46,11 @@ class TrainerHooks:
         metrics = output.meta_info["metrics"] if legacy else kwargs["metrics"] if "metrics" in kwargs else args[0]
         ours = [name for name in metrics if name.startswith(f"{_PREFIX}gradloc/")]
         metrics.update({name.removeprefix(_PREFIX): metrics.pop(name) for name in ours})
+        self._loggers.take(metrics)
         if "gradloc/stopped" not in metrics:
             _startup.refuse(["it is switched on, but the actor's workers have not attached: use verl's TrainingWorker"])
         if metrics["gradloc/stopped"]:
+            self._loggers.write_now(trainer.global_steps)
             trainer._save_checkpoint()
             if not legacy:  # the legacy trainer's logger is out of reach
                 trainer.logger.log(data=metrics, step=trainer.global_steps)

@@ -18,6 +18,7 @@ from gradloc._settings import Settings, is_active, settings_from
 from gradloc._watcher.monitor import Monitor, Outcome
 from gradloc.hosts import _startup, _trl_batch
 from gradloc.hosts._trl_host import TrlHost
+from gradloc.hosts._trl_loggers import TrainerLoggers
 from gradloc.hosts._trl_refusals import NEWEST, OLDEST, TAP, problems_with, untapped
 from gradloc.hosts._wrapping import wrap
 
@@ -66,6 +67,7 @@ class _Hooks(TrainerCallback):
         self._checkpoint: str | None = None
         self._inputs: dict[str, Any] | None = None  # the micro-batch whose loss is being computed
         self._taps = 0
+        self._loggers = TrainerLoggers(trainer)
         self._of_batch: dict[str, float] = {}
         self._outcome: Outcome | None = None  # set from the last backward pass to the end of the step
         wrap(trainer, "_get_dataloader", partial(_trl_batch.numbered_loader, trainer))
@@ -163,6 +165,7 @@ class _Hooks(TrainerCallback):
         logs.pop("gradloc/spikes_total", None)  # TRL averages over its logging steps, but this is a running total
         for name, value in self._monitor.finish_batch(known).items():
             logs[name].append(value)
+        self._loggers.after_step(self._monitor)
         if outcome is not None and outcome.stop:
             control.should_log = control.should_save = control.should_training_stop = True
             control.should_evaluate = False  # with save_strategy="best", an evaluation would cancel the checkpoint

@@ -16,7 +16,9 @@ from verl.utils.ulysses import get_ulysses_sequence_parallel_group
 from gradloc._backends.torch_backend import TorchBackend
 from gradloc._batch import MicroBatch
 from gradloc._watcher.monitor import Monitor
+from gradloc.hosts._loggers import News
 from gradloc.hosts._verl_host import StepNumbers, VerlHost
+from gradloc.hosts._verl_loggers import as_value, driver_loggers
 from gradloc.hosts._verl_settings import CONFIG_KEY, STEP_KEY, misplaced_sections, read_settings, sample_in
 
 __all__ = ["ActorHooks", "TrainerHooks"]
@@ -44,6 +46,7 @@ class TrainerHooks:
             raise ValueError("GradLoc is switched on, but " + "; and ".join(problems) + ".")
         self.stop_message: str | None = None
         self._values = json.dumps(VerlHost.values_in(config))
+        self._loggers = driver_loggers()
 
     def before_update(self, batch: Any, global_step: int) -> None:
         batch.meta_info.update({STEP_KEY: global_step, CONFIG_KEY: self._values})
@@ -54,6 +57,7 @@ class TrainerHooks:
                 "GradLoc is switched on, but this worker's actor has no hooks. Build it on DataParallelPPOActor, "
                 "or set actor_rollout_ref.actor.spike_detection=False."
             )
+        self._loggers.take(output.meta_info["metrics"])
         message = output.meta_info["metrics"].pop(_STOP_KEY, None)
         self.stop_message = message[0] if isinstance(message, list) else message
 
@@ -69,6 +73,7 @@ class ActorHooks:
         self._monitor = Monitor(self._backend, self._host)
         self._steps = StepNumbers(self._monitor, self._backend.topology.rank)
         self._stop_message: str | None = None
+        self._news = News()
         self._data: Any = None
         self._rows: deque[Sequence[int]] = deque()
         self._global_step = self._epoch = 0
@@ -132,8 +137,10 @@ class ActorHooks:
     def end_update(self) -> dict[str, Any]:
         data, self._data = self._data, None
         metrics: dict[str, Any] = {"gradloc/spikes": 0.0, **self._monitor.finish_batch()}
-        if self.stopped and STEP_KEY in data.meta_info:  # only `TrainerHooks` takes text out of the metrics
-            metrics[_STOP_KEY] = self._stop_message
+        if STEP_KEY in data.meta_info:  # only `TrainerHooks` takes text out of the metrics
+            metrics |= as_value(self._news.after_step(self._monitor.said, self._monitor.conclusion))
+            if self.stopped:
+                metrics[_STOP_KEY] = self._stop_message
         return metrics
 
     def _describe(self, inputs: dict[str, Any], loss_scale_factor: float) -> MicroBatch:
