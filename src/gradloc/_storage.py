@@ -1,4 +1,4 @@
-"""Write records, profiles, the health log and the state, as docs/records.md describes them. No torch."""
+"""Write records and their rows, profiles, the health log and the state, as docs/records.md describes them. No torch."""
 
 import json
 import math
@@ -17,6 +17,7 @@ from gradloc._record import HealthLine, OfOneStep, Record
 STATE_VERSION = 2
 HEALTH_FILE = "health.jsonl"
 STATE_FILE = "gradloc_state.json"
+ROWS_SUFFIX = ".safetensors"
 
 
 class DiskLimit(Exception):
@@ -46,12 +47,16 @@ def _strict(value: Any) -> Any:
 
 
 class DumpFolder:
-    """The folder of a run's records, profiles and health log. It keeps the first two within a size."""
+    """The folder of a run's records, saved rows, profiles and health log. It keeps the first three within a size.
+
+    Saved rows only borrow their room: a record or a profile that needs it removes them, the latest first.
+    """
 
     def __init__(self, path: str | os.PathLike[str], max_megabytes: float) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self._limit = max_megabytes * 1e6
-        self._used: int | None = None
+        self._used: int | None = None  # by records and profiles
+        self._rows: dict[Path, int] = {}  # the size of each file of saved rows, the earliest first
         self.full = False
 
     def write(self, stored: OfOneStep, replacing: Path | None = None) -> Path:
@@ -61,6 +66,7 @@ class DumpFolder:
         if self._used is None:
             files = [*self.path.glob("spike_*.json"), *self.path.glob("profile_*.json")]
             self._used = sum(file.stat().st_size for file in files)
+            self._take_stock_of_rows()
         freed = replacing.stat().st_size if replacing else 0
         # Profiles, and spikes that were not searched, leave half of the space to those that are.
         searched = isinstance(stored, Record) and stored.reason not in ("backed_off", "ordinary")
@@ -70,6 +76,8 @@ class DumpFolder:
                 replacing.unlink()
                 self._used -= freed
             raise DiskLimit(f"the records in {self.path} have reached their limit; raise max_disk_mb")
+        while self._rows and self._used - freed + len(data) + sum(self._rows.values()) > self._limit:
+            self._rows.popitem()[0].unlink(missing_ok=True)
         kind = "spike" if isinstance(stored, Record) else "profile"
         stem = f"{kind}_step{stored.global_step:06d}_epoch{stored.epoch}_mini{stored.mini_batch}"
         with _draft(self.path, data) as draft:
@@ -80,6 +88,24 @@ class DumpFolder:
                 target = next(name for name in names if _publish(draft, name))
         self._used += len(data) - freed
         return target
+
+    def write_rows(self, record: Path, data: bytes) -> None:
+        """Put what a replay needs beside a record that `write` has written."""
+        target = record.with_suffix(ROWS_SUFFIX)
+        self._rows.pop(target, None)
+        if (self._used or 0) + sum(self._rows.values()) + len(data) > self._limit:
+            raise DiskLimit(f"the records in {self.path} have reached their limit; raise max_disk_mb")
+        with _draft(self.path, data) as draft:
+            draft.replace(target)
+        self._rows[target] = len(data)
+
+    def _take_stock_of_rows(self) -> None:
+        """Rows are of no use without their record, so they follow one that has been deleted."""
+        for file in sorted(self.path.glob(f"spike_step*{ROWS_SUFFIX}")):
+            if file.with_suffix(".json").exists():
+                self._rows[file] = file.stat().st_size
+            else:
+                file.unlink(missing_ok=True)
 
     def append_health(self, line: HealthLine) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,7 @@ from gradloc._diagnose.spike_causes import ordinary
 from gradloc._diagnose.wording import number
 from gradloc._log import Log
 from gradloc._probe.collectives import Collectives
+from gradloc._probe.saving import UNSAVED
 from gradloc._record import Advice, Alert, OfOneStep, RecordWithTexts, Remedy
 from gradloc._storage import DumpFolder
 from gradloc._watcher.batch_log import BatchLog
@@ -211,6 +212,9 @@ class StepHandler:
                     builder.defer_to_run(record, self.state.diagnosis.standing_cause())
                 with self.log.surviving(f"could not write to {self.folder.path}"):
                     path = self.folder.write(record, replacing)
+                if path is not None and case.saved is not None:
+                    with self.log.surviving(UNSAVED):
+                        self.folder.write_rows(path, builder.rows_file(case.saved, record))
         return record, path
 
     def _builder(self) -> RecordBuilder:

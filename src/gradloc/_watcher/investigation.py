@@ -16,8 +16,10 @@ from gradloc._probe.collectives import Collectives, RankFailed
 from gradloc._probe.evidence import gather_evidence
 from gradloc._probe.prober import ModelProber, spare_gradients
 from gradloc._probe.profile import build_profile
+from gradloc._probe.saving import gather_rows
 from gradloc._probe.tokens import TokenTable
 from gradloc._record import Profile
+from gradloc._saved import SavedRows
 from gradloc._search.census import Census
 from gradloc._search.probe import Measure, NotTheRecordedPass
 from gradloc._search.run import Finding, find
@@ -32,6 +34,7 @@ class Investigation:
     finding: Finding
     layers: tuple[float, ...]  # the spike's norm in each
     evidence: Evidence = field(default_factory=Evidence)
+    saved: SavedRows | None = None  # what a replay on one device needs
     probes: int = 0
     replay_passes: int = 0
     sweeps: int = 0
@@ -94,6 +97,7 @@ class Investigator:
                     finding=finding,
                     layers=prober.layers,
                     evidence=replace(evidence, profile=profile, policy_kl=0 if self._fresh else evidence.policy_kl),
+                    saved=gather_rows(evidence, finding.blamed, tables, self._ranks, self._loss_scale, self._log),
                     replay_passes=search.passes["replay"],
                 )
                 if settings.on_spike == "drop" and finding.explained:

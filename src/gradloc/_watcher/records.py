@@ -25,6 +25,7 @@ from gradloc._record import (
     RecordWithTexts,
     Token,
 )
+from gradloc._saved import SavedRows, record_name
 from gradloc._watcher.decoding import Decoder
 from gradloc._watcher.investigation import Investigation
 
@@ -98,6 +99,16 @@ class RecordBuilder:
             if holder.cause in _SYMPTOMS and not (record.inputs and standing.cause != "padding"):
                 holder.cause, holder.advice = standing.cause, standing.advice
                 holder.explanation = f"{holder.explanation} The whole run shows why: {standing.explanation}"
+
+    def rows_file(self, saved: SavedRows, record: Record) -> bytes:
+        """The file that goes beside the record. Only the host knows the temperature."""
+        temperature = self._host.number("temperature")
+        conditions = replace(
+            saved.conditions,
+            temperature=None if temperature is None else float(temperature),
+            record=record_name(record.update, record.time),
+        )
+        return replace(saved, conditions=conditions).encode()
 
     def decoded(self, profile: Profile | None) -> Profile | None:
         if profile is None:
