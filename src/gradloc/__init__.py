@@ -11,12 +11,18 @@ from gradloc._version import __version__
 
 if TYPE_CHECKING:
     from gradloc._batch import MicroBatch
+    from gradloc._tools.replay.run import replay
     from gradloc._watcher.monitor import Outcome
     from gradloc._watcher.watcher import Watcher
 
-__all__ = ["MicroBatch", "Outcome", "Settings", "Watcher", "__version__"]
+__all__ = ["MicroBatch", "Outcome", "Settings", "Watcher", "__version__", "replay"]
 
-_HOMES = {"MicroBatch": "gradloc._batch", "Outcome": "gradloc._watcher.monitor", "Watcher": "gradloc._watcher.watcher"}
+_HOMES = {
+    "MicroBatch": "gradloc._batch",
+    "Outcome": "gradloc._watcher.monitor",
+    "Watcher": "gradloc._watcher.watcher",
+    "replay": "gradloc._tools.replay.run",
+}
 
 
 def __getattr__(name: str) -> Any:

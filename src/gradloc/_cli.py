@@ -12,6 +12,7 @@ _COMMANDS = {
     "explain": ("gradloc._tools.report.explain", "say how a run stands, why, and what to change"),
     "show": ("gradloc._tools.report.show", "list a run's spikes in the terminal"),
     "report": ("gradloc._tools.report.page", "write a run's spikes to one HTML page"),
+    "replay": ("gradloc._tools.replay.command", "run a spike's blamed rows again on one device"),
     "apply": ("gradloc._tools.patching.command", "apply the patch to verl 0.7.0"),
     "prepare-data": ("gradloc._tools.data.command", "turn questions and answers into verl's data files"),
     "launch": ("gradloc._tools.launch.command", "check a GRPO run on patched verl, and start it"),

@@ -39,8 +39,8 @@ class Conditions:
     loss_scale: float = 1.0
     data_size: int = 1
     temperature: float | None = None
-    usual_cotangent: float | None = None  # the root mean square over the tokens that are not blamed
-    usual_gain: float | None = None  # the norm of their gradient, over the norm of their cotangents
+    usual_estimate: float | None = None  # the root mean square of |cotangent| (1 - p) over the tokens not blamed
+    usual_gain: float | None = None  # the norm of their gradient, over the norm of those estimates
     other_terms: bool = False  # whether the loss reaches a token through an output that is not saved
     record: str = ""  # which one the file belongs to
 

@@ -11,17 +11,17 @@ from torch.nn.functional import pad
 from gradloc._diagnose.evidence import Evidence
 from gradloc._log import Log
 from gradloc._probe.collectives import Collectives
-from gradloc._probe.tokens import TokenTable, finite
+from gradloc._probe.tokens import TokenTable
 from gradloc._record import Blamed, Input
 from gradloc._saved import Conditions, Place, SavedRow, SavedRows
-from gradloc._search.selection import Selection
+from gradloc._search.run import Finding
 
 UNSAVED = "could not save a spike's rows, so `gradloc replay` cannot run them"
 _MOST_INPUT_ROWS = 8  # for each blamed input, which can stand in every row of a batch
 
 
 def gather_rows(
-    evidence: Evidence, blamed: Selection, tables: Sequence[TokenTable], ranks: Collectives, loss_scale: float, log: Log
+    evidence: Evidence, finding: Finding, tables: Sequence[TokenTable], ranks: Collectives, loss_scale: float, log: Log
 ) -> SavedRows | None:
     """Every rank calls it. A failure on any of them gives None, and leaves the search's result as it is."""
     entries, topology = [each.entry for each in evidence.observed], ranks.topology
@@ -30,21 +30,22 @@ def gather_rows(
     own = None
     with log.surviving(UNSAVED):
         if topology.speaks:
-            pulls = torch.cat([table.pull[table.live & ~table.mask(blamed)] for table in tables])
-            usual = float(finite(pulls).square().sum()), len(pulls)
+            estimates = torch.cat([table.estimate[table.live & ~table.mask(finding.blamed)] for table in tables])
+            usual = float(estimates.square().sum()), len(estimates)
             own = _own_rows(entries, tables, topology.data_rank), usual, _conditions(tables[0], loss_scale)
     replies = ranks.exchange_by_data_rank(own)
     parts = [part for part in replies if part is not None]
     if len(parts) < len(replies):
         return None
     square, count = (sum(part[1][index] for part in parts) for index in (0, 1))
-    precision, other_terms = parts[0][2]
+    (precision, other_terms), remainder = parts[0][2], finding.remainder
+    measured = square and remainder.method and 0 < remainder.norm < math.inf
     conditions = Conditions(
         precision=precision,
         loss_scale=loss_scale,
         data_size=topology.data_size,
-        usual_cotangent=math.sqrt(square / count) if square else None,
-        usual_gain=evidence.typical.get("jacobian"),
+        usual_estimate=math.sqrt(square / count) if square else None,
+        usual_gain=remainder.norm / math.sqrt(square) if measured else None,
         other_terms=other_terms,
     )
     return SavedRows(conditions, {place: row for part in parts for place, row in part[0].items()})

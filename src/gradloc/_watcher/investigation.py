@@ -97,7 +97,7 @@ class Investigator:
                     finding=finding,
                     layers=prober.layers,
                     evidence=replace(evidence, profile=profile, policy_kl=0 if self._fresh else evidence.policy_kl),
-                    saved=gather_rows(evidence, finding.blamed, tables, self._ranks, self._loss_scale, self._log),
+                    saved=gather_rows(evidence, finding, tables, self._ranks, self._loss_scale, self._log),
                     replay_passes=search.passes["replay"],
                 )
                 if settings.on_spike == "drop" and finding.explained:

@@ -1,0 +1,1 @@
+"""Run a spike's blamed rows again on one device, with transformers alone."""

@@ -1,0 +1,46 @@
+"""`gradloc replay`."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from gradloc._storage import encode
+from gradloc._tools.replay import files
+from gradloc._tools.replay.result import CannotReplay
+from gradloc._tools.report import command
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="gradloc replay",
+        description="Run a spike's blamed rows again on one device, and say whether the spike is in the data, the "
+        "weights or the numerics.",
+    )
+    parser.add_argument("record", metavar="RECORD", type=Path, help="a spike_*.json file")
+    parser.add_argument(
+        "--model",
+        metavar="PATH",
+        required=True,
+        help="the last checkpoint before the spike. If it has to be merged first, the error gives the command",
+    )
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU, if there is one)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
+    arguments = parser.parse_args(argv)
+    command.tolerate_any_encoding()
+    try:
+        files.model_folder(arguments.model, files.read_record(arguments.record))  # before the slow imports
+        from transformers.utils import logging
+
+        from gradloc._tools.replay.run import replay
+
+        logging.disable_progress_bar()
+        result = replay(arguments.record, arguments.model, device=arguments.device)
+    except ModuleNotFoundError as error:
+        command.complain(f"A replay needs {error.name}. Install what it uses: pip install torch transformers")
+        return command.BAD_INPUT
+    except CannotReplay as error:
+        command.complain(str(error))
+        return command.BAD_INPUT
+    print(json.dumps(json.loads(encode(result)), indent=2) if arguments.json else result)
+    return 0
