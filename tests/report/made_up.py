@@ -36,6 +36,12 @@ def minimal(step=3, **changes):
     } | changes
 
 
+def ordinary(step, **changes):
+    """The short record of a step that is barely over the limit."""
+    short = {"verdict": "unattributed", "reason": "ordinary", "cause": "ordinary", "culprits": [], "grad_norm": 8.5}
+    return minimal(step, **short, **changes)
+
+
 def response(length):
     return [WORDS[index % len(WORDS)] for index in range(length)]
 
@@ -115,8 +121,71 @@ def health_line(step, spikes=(), warning=None, mini_batches=2):
     }
 
 
-def write_run(folder, records=(), health=()):
+def profile(step, rare=0.2):
+    """A profile in which the rarest tokens hold the share `rare`."""
+    noise = random.Random(step)
+
+    def facet(labels, first):
+        rest = [noise.random() for _ in labels[1:]]
+        shares = [first, *((1 - first) * each / sum(rest) for each in rest)]
+        parts = [0.02, *(0.98 / len(rest) for _ in rest)]
+        return [{"label": a, "share": b, "token_share": c} for a, b, c in zip(labels, shares, parts, strict=True)]
+
+    facets = {
+        "rank": [{"label": "0", "share": 1.0, "token_share": 1.0}],
+        "sample": facet([*map(str, noise.sample(range(9_000), 16)), "all others"], 0.1),
+        "token": facet([*noise.sample(sorted(set(WORDS)), 16), "all others"], 0.1),
+        "position": facet(["0", "1 to 3", "64 to 255", "4 to 15", "16 to 63"], 0.03),
+        "probability": facet(["under 0.001", "0.1 to 0.5", "0.01 to 0.1", "0.9 or more"], rare),
+        "advantage_sign": facet(["zero", "positive", "negative"], -0.05),
+        "term": [{"label": name, "share": share, "token_share": 1.0} for name, share in (("policy", 0.9), ("kl", 0.1))],
+    }
+    tokens = [
+        {"rank": 0, "row": row, "position": 3, "token_id": 7, "token_text": " a", "share": 0.05 / (1 + row)}
+        for row in range(16)
+    ]
+    return {"total": 0.99, "tokens": tokens, "facets": facets}
+
+
+def profile_file(step, rare=0.2):
+    when = {"format_version": 1, "global_step": step, "epoch": 0, "mini_batch": 0}
+    return when | {"grad_norm": 2.0, "profile": profile(step, rare)}
+
+
+def dying_run(folder, steps=60):
+    """Healthy up to step 29. Then rare tokens take over and the reward falls. From step 50 the norm is mostly zero."""
+    health = []
+    for step in range(1, steps + 1):
+        line, noise, decline = health_line(step, [0] * (step in (12, 33, 36))), random.Random(step), max(step - 29, 0)
+        for each in line["steps"] if step >= 50 else ():
+            each["grad_norm"] = {55: 0.5, 58: "nan"}.get(step, 0.0)
+        line["metrics"] |= {
+            "gradloc/health/reward": max(min(step, 30) / 40 - decline / 25 + noise.gauss(0, 0.02), 0),
+            "gradloc/health/entropy": 1.2 * 0.85**decline + noise.gauss(0, 0.01),
+            "gradloc/health/response_length": 200 + 9 * decline + noise.gauss(0, 5),
+            "gradloc/grad_norm": line["steps"][0]["grad_norm"],
+        }
+        line["conclusion"] = {"state": "healthy", "explanation": "Nothing is wrong."}
+        if decline > 2:
+            line["conclusion"] = {"state": "failed", "cause": "engine_mismatch", "since_step": 30, "last_good_step": 29}
+            line["conclusion"] |= {"explanation": "The reward fell as the engine drifted.", "advice": ADVICE}
+        if step in (32, 34, 38, 46):
+            line["warnings"] = [{"rule": "engine_mismatch", "message": f"The gap has grown {step - 30} times."}]
+        health.append(line)
+    health[19]["steps"][1] |= {"cause": "ordinary", "grad_norm": 8.5}
+    records = [full(step, profile=profile(step, 0.9)) for step in (12, 33, 36) if step <= steps]
+    records.append(ordinary(20, mini_batch=1))
+    profiles = [profile_file(step, 0.2 if step < 30 else 0.7) for step in range(5, min(steps, 49), 5)]
+    write_run(folder / "bisect_dump", records, health, profiles)
+    for step in range(8, steps, 8):
+        (folder / f"global_step_{step}").mkdir()
+    return folder
+
+
+def write_run(folder, records=(), health=(), profiles=()):
     folder.mkdir(parents=True, exist_ok=True)
+    for index, stored in enumerate(profiles):
+        (folder / f"profile_{index}.json").write_text(json.dumps(stored, allow_nan=False))
     for index, record in enumerate(records):
         (folder / f"spike_{index}.json").write_text(json.dumps(record, allow_nan=False))
     if health:
@@ -169,3 +238,25 @@ def with_markup(value, free_keys=False):
     if isinstance(value, list):
         return [with_markup(item) for item in value]
     return value + MARKUP if isinstance(value, str) and value != "nan" else value
+
+
+def at(second, stored):
+    return stored | {"time": f"2026-01-02T03:{second // 60:02}:{second % 60:02}+00:00"}
+
+
+def rolled_back():
+    """Steps 1 to 6, which spike at 2, 4, 5 and 6, and a death within step 7. Then steps 4 and 5 again; 4 spikes."""
+    health = [at(10 * step + 5, health_line(step, [0] * (step in (2, 4, 5, 6)))) for step in range(1, 7)]
+    health[5]["warnings"] = [{"rule": "step_size", "message": "Too far."}]
+    health[5]["steps"][1]["grad_norm"] = "nan"
+    health += [at(205, health_line(4, [0])), at(215, health_line(5))]
+    return [*(at(10 * step, full(step)) for step in (2, 4, 5, 6, 7)), at(200, full(4, positions=[9]))], health
+
+
+def shared_inputs(count, step=3):
+    """One probe blamed the same input token in `count` rows, which together hold 82.5%."""
+    inputs = [
+        blamed_token(["How", " many", " apples"], 1, row=row, response_position=None, share=0.825, token_id=9)
+        for row in range(count)
+    ]
+    return full(step, verdict="input", culprits=[], inputs=inputs)

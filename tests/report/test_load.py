@@ -2,7 +2,7 @@ import json
 import math
 
 import pytest
-from report.made_up import full, health_line, minimal, write_run
+from report.made_up import at, full, health_line, minimal, rolled_back, write_run
 
 from gradloc._tools.report.load import Unreadable, load
 
@@ -75,3 +75,24 @@ def test_a_resumed_run_keeps_both_records_and_warns_once(tmp_path):
     assert [spike.file.name for spike in run.spikes] == ["spike_1.json", "spike_0.json"]
     assert len(run.warnings) == 1
     assert run.unrecorded == {(3, 0, 1)}
+
+
+@pytest.mark.parametrize("with_times", [True, False])
+def test_what_a_rollback_abandoned_is_marked_and_not_counted(tmp_path, with_times):
+    records, health = ([each | ({} if with_times else {"time": None}) for each in part] for part in rolled_back())
+    run = load(write_run(tmp_path, records, health))
+    marks = [(spike.record.global_step, spike.abandoned) for spike in run.spikes]
+    assert marks == [(2, False), (4, True), (4, False), (5, True), (6, True), (7, True)]
+    assert [line.global_step for line in run.health] == [1, 2, 3, 4, 5]
+    assert (run.warnings, run.nonfinite, run.unrecorded) == ([], set(), set())
+
+
+def test_a_record_of_the_step_in_progress_stands(tmp_path):
+    records, health = rolled_back()
+    run = load(write_run(tmp_path, [*records, at(220, full(6, mini_batch=1))], health))
+    assert [spike.record.update for spike in run.alarms] == [(2, 0, 0), (4, 0, 0), (6, 0, 1)]
+
+
+def test_a_step_that_was_killed_and_then_taken_quietly_leaves_no_alarm(tmp_path):
+    run = load(write_run(tmp_path, [at(10, full(2))], [at(5, health_line(1)), at(90, health_line(2))]))
+    assert [spike.abandoned for spike in run.spikes] == [True]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from report.made_up import blamed_token, full, write_run
 
 from gradloc._record import Advice, Culprit
-from gradloc._tools.report import excerpt, patterns, words
+from gradloc._tools.report import excerpt, glossary, patterns, words
 from gradloc._tools.report.load import load
 
 
@@ -76,7 +76,7 @@ def test_recurrence_counts_spikes_and_knows_a_sample_under_a_new_uid(tmp_path):
     records = [spike(0, 5, 0, 40), spike(1, 6, 1, 40), spike(2, 5, 1, 41)]
     for record in records[1:]:
         record["layers"]["healthy"][4] = 1e-4
-    found = patterns.recurring([spike.record for spike in load(write_run(tmp_path, records)).spikes])
+    found = patterns.recurring(load(write_run(tmp_path, records)).spikes)
     assert {title: [(entry.label, entry.spikes) for entry in entries] for title, entries in found.items()} == {
         "Tokens": [('" crate"', [0, 2])],
         "Samples": [("index 40", [0, 1])],
@@ -84,3 +84,19 @@ def test_recurrence_counts_spikes_and_knows_a_sample_under_a_new_uid(tmp_path):
         "Ranks": [("rank 1", [1, 2])],
         "Causes": [("token_mismatch", [0, 1, 2])],
     }
+
+
+def test_every_metric_that_training_logs_has_a_plain_name_and_a_meaning(tmp_path):
+    import torch
+
+    from gradloc import MicroBatch, Settings, Watcher
+
+    model, ids = torch.nn.Embedding(4, 1), torch.tensor([[1, 2, 3]])
+    watcher = Watcher(model, Settings(grad_norm_threshold="auto", bisect_dump_dir=str(tmp_path), profile_every=1))
+    batch = MicroBatch(input_ids=ids, weights=torch.ones(1, 2) / 2)
+    watcher.record(lambda: -model(ids)[:, 1:, 0].square(), batch).mean().backward()
+    watcher.finish_step(1)
+    watcher.finish_batch()
+    logged = load(tmp_path).health[0].metrics
+    assert len(logged) > 50 and [name for name in logged if not glossary.metric(name)[1]] == []
+    assert all(glossary.metric(name)[1] for name in glossary.EVIDENCE.values())

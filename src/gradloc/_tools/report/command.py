@@ -1,4 +1,4 @@
-"""What `gradloc show` and `gradloc report` have in common."""
+"""What the commands that read a run have in common."""
 
 import argparse
 import io
@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gradloc._text import printable
+from gradloc._tools.report.load import is_run_data
 
 BAD_INPUT = 2
 
@@ -32,3 +33,11 @@ def complain(message: str) -> None:
 def name_skipped(skipped: Iterable[str]) -> None:
     for entry in skipped:
         complain(f"Skipped {entry}.")
+
+
+def refuse_own_data(output: Path, inputs: Iterable[Path], example: str) -> bool:
+    """Complain, and return true, if writing `output` would replace or pass for a part of a run."""
+    own = is_run_data(output) or is_run_data(output.resolve()) or output.resolve() in map(Path.resolve, inputs)
+    if own:
+        complain(f"--output {output} names the run's own data. Give another name, such as {example}.")
+    return own

@@ -1,10 +1,11 @@
 """Choose how much of each spike goes into the page, so that its size is bounded however long the run."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from gradloc._record import Blamed, Record, RowText
-from gradloc._tools.report import excerpt, timeline, words
+from gradloc._tools.report import excerpt, payload, profiles, timeline, words
 from gradloc._tools.report.load import Spike, Unreadable
 
 
@@ -15,12 +16,18 @@ class Allowance:
     tokens: int
     blamed: int
     probes: int
+    facets: int
 
     @classmethod
     def among(cls, spikes: list[Spike]) -> "Allowance":
         """Equal parts for the spikes that were searched. In a collapsing run most were not, and need none."""
         searched = max(sum(bool(spike.record.blamed or spike.record.path) for spike in spikes), 1)
-        return cls(max(500_000 // searched, 64), max(2_000 // searched, 1), max(12_000 // searched, 4))
+        return cls(
+            max(400_000 // searched, 48),
+            max(2_000 // searched, 1),
+            max(12_000 // searched, 4),
+            max(6_000 // searched, 1),
+        )
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,8 @@ class Shown:
     """One blamed thing. `response` is for the page's script; without it, `passage` stands in."""
 
     item: Blamed
+    place: int  # in `Record.blamed`
+    brief: bool  # it is beyond the allowance, and here only because a link leads to it
     prompt: str
     response: dict[str, Any] | None
     passage: excerpt.Passage | None
@@ -35,15 +44,18 @@ class Shown:
 
 @dataclass(frozen=True)
 class Detail:
+    """What the page holds of one spike. `data` is for its script."""
+
     shown: list[Shown]
     data: dict[str, Any]
     notes: list[str]
     left_out: list[str]
 
 
-def detail(spike: Spike, allowance: Allowance) -> Detail:
-    record = spike.record
-    items = record.blamed[: allowance.blamed]
+def detail(spike: Spike, allowance: Allowance, linked: Collection[int], usual: profiles.Usual) -> Detail:
+    """`linked` are places in `Record.blamed` that must be shown, whatever the allowance."""
+    record, blamed = spike.record, spike.record.blamed
+    items = blamed[: allowance.blamed]
     notes = words.caveats(record)
     try:
         texts = spike.texts() if items else {}
@@ -55,17 +67,21 @@ def detail(spike: Spike, allowance: Allowance) -> Detail:
     budget = allowance.tokens // max(len(keys), 1)
     rows = [_row(texts[key], record, items, budget) for key in keys]
     shown = []
-    for item in items:
+    for place, item in enumerate(items):
         key = item.rank, item.row
         text = texts.get(key)
         position = excerpt.response_position(item, text) if text else None
         response = None
         if text and text.tokens:
             response = {"row": keys.index(key), "focus": excerpt.darkest(text) if position is None else position}
+            response["measured"] = text.shades_source == "measured"
         # A token in the prompt or the padding is not in the response, so it needs a passage of its own.
         apart = position is None and (response is None or type(item) is not Blamed)
         prompt = excerpt.shorten(text.prompt or "", max(2 * budget, 200)) if text else ""
-        shown.append(Shown(item, prompt, response, excerpt.passage(item, None, 0) if apart else None))
+        shown.append(Shown(item, place, False, prompt, response, excerpt.passage(item, None, 0) if apart else None))
+    for place in sorted(place for place in linked if place >= len(items) > 0):
+        item = blamed[place]
+        shown.append(Shown(item, place, True, "", None, excerpt.passage(item, texts.get((item.rank, item.row)), 8)))
 
     left_out = []
     if hidden := sum(row["length"] - sum(len(part["tokens"]) for part in row["parts"]) for row in rows):
@@ -74,7 +90,10 @@ def detail(spike: Spike, allowance: Allowance) -> Detail:
         left_out.append(f"the details of {more:,} more blamed")
     if len(record.path) > allowance.probes:
         left_out.append(words.count(len(record.path) - allowance.probes, "early probe"))
-    data = {"rows": rows, "layers": timeline.layer_profile(record, [item.layers for item in items])}
+    profile = payload.profile(record, usual, allowance.facets)
+    if profile and profile["leftOut"]:
+        left_out.append(f"{words.count(profile['leftOut'], 'facet')} of the profile")
+    data = {"rows": rows, "layers": timeline.layer_profile(record, [item.layers for item in items]), "profile": profile}
     return Detail(shown, data, notes, left_out)
 
 

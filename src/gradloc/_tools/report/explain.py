@@ -13,11 +13,11 @@ from gradloc._diagnose.advice import Host
 from gradloc._diagnose.conclusion import RunDiagnosis, Symptom
 from gradloc._record import Advice, Conclusion, Record
 from gradloc._settings import Settings
-from gradloc._tools.report import command, words
+from gradloc._tools.report import command, overview, words
 from gradloc._tools.report.load import Run, Unreadable, load
 
 _STYLES = {"healthy": "bold green", "at_risk": "bold yellow", "failed": "bold red"}
-# Older logs are diagnosed here and now. The diagnosis forgets sooner than this, but for the run's start.
+# The lines that a conclusion needs. An older log holds none, and is diagnosed here from its two ends.
 _REPLAYED_FIRST, _REPLAYED_LAST = 50, 2000
 
 
@@ -27,7 +27,7 @@ def main(argv: Sequence[str]) -> int:
     arguments = parser.parse_args(argv)
     command.tolerate_any_encoding()
     try:
-        run = load(arguments.path)
+        run = load(arguments.path, ends=(_REPLAYED_FIRST, _REPLAYED_LAST))
     except Unreadable as error:
         command.complain(str(error))
         return command.BAD_INPUT
@@ -35,10 +35,11 @@ def main(argv: Sequence[str]) -> int:
     if not run.health and not run.spikes:
         command.complain(words.summary(run))
         return command.BAD_INPUT
+    conclusion = conclusion_of(run)
     if arguments.json:
-        print(json.dumps(asdict(conclusion_of(run)), indent=2))
+        print(json.dumps(asdict(conclusion), indent=2))
     else:
-        print_conclusion(Console(), conclusion_of(run))
+        print_conclusion(Console(), conclusion, overview.last_good_checkpoint(run, conclusion)[1])
     return 0
 
 
@@ -46,7 +47,7 @@ def conclusion_of(run: Run) -> Conclusion:
     """The one that training reached at its last step, and what a record adds that was written after that."""
     last = run.health[-1] if run.health else None
     conclusion = last.conclusion if last and last.conclusion else _diagnose(run)
-    later = [each.record for each in run.spikes if not last or (each.record.time or "") >= (last.time or "")]
+    later = [each.record for each in run.alarms if not last or (each.record.time or "") >= (last.time or "")]
     ended = next((each for each in later if each.reason == "interrupted"), None)
     if ended is None or conclusion.cause is not None:
         return conclusion
@@ -60,7 +61,8 @@ def conclusion_of(run: Run) -> Conclusion:
     )
 
 
-def print_conclusion(console: Console, conclusion: Conclusion) -> None:
+def print_conclusion(console: Console, conclusion: Conclusion, checkpoint: str = "") -> None:
+    """`checkpoint` is a sentence on where to go back to."""
     state = conclusion.state.replace("_", " ").capitalize()
     since = "" if conclusion.since_step is None else f", since step {conclusion.since_step}"
     console.print(Text(words.safe(f"{state}{since}"), _STYLES.get(conclusion.state, "bold")))
@@ -78,19 +80,26 @@ def print_conclusion(console: Console, conclusion: Conclusion) -> None:
     console.print(table)
     if conclusion.advice.overrides:  # with no hard line breaks, so that it can be pasted
         console.print(Text("\n  " + " ".join(words.paste(conclusion.advice)), "bold green"), soft_wrap=True)
+    if checkpoint:
+        console.print(Text("\n" + words.safe(checkpoint)), soft_wrap=True)
 
 
 def _diagnose(run: Run) -> Conclusion:
     """For a log that holds no conclusion. It has no rewards either, and says nothing of the settings."""
     diagnosis, spikes = RunDiagnosis(Host("", Settings())), defaultdict(list)
-    for spike in run.spikes:
+    for spike in run.alarms:
         spikes[spike.record.global_step].append(spike.record)
-    conclusion = Conclusion(state="too_early", explanation="No global step has ended yet.")
+    conclusion = Conclusion(
+        state="too_early", explanation="A conclusion needs the health log, and no step of it was read."
+    )
     for line in run.health[:_REPLAYED_FIRST] + run.health[_REPLAYED_FIRST:][-_REPLAYED_LAST:]:
         for record in spikes.pop(line.global_step, ()):
             diagnosis.note_spike(line.global_step, _symptom(record))
         conclusion = diagnosis.observe(line)
-    return conclusion
+    if len(run.health) < _REPLAYED_FIRST + _REPLAYED_LAST:
+        return conclusion
+    scope = f"Only this log's first {_REPLAYED_FIRST} and last {_REPLAYED_LAST:,} steps were judged."
+    return replace(conclusion, explanation=f"{conclusion.explanation} {scope}")
 
 
 def _symptom(record: Record) -> Symptom | None:

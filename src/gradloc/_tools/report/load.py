@@ -1,20 +1,45 @@
-"""Find and read a run's records and health log. The run may still be writing them."""
+"""Find and read a run's records, profiles and health log. The run may still be writing them."""
 
+import fnmatch
+import gc
 import json
+import math
 import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
-from gradloc._record import FORMAT_VERSION, Alert, HealthLine, Record, RecordWithTexts, RowText, Versioned
+from gradloc._record import (
+    FORMAT_VERSION,
+    Alert,
+    HealthLine,
+    OfOneStep,
+    OptimizerStep,
+    Record,
+    RecordWithTexts,
+    RowText,
+    Versioned,
+)
+from gradloc._tools.report import attempts
+from gradloc._tools.report.attempts import ORDINARY
 
 HEALTH_LOG = "health.jsonl"
 RECORDS = "spike_*.json"
+PROFILES = "profile_*.json"
 _DEFAULT_FOLDER = "bisect_dump"
 
+Update = tuple[int, int, int]
+"""An optimizer step: its global step, epoch and mini-batch."""
+
 _Format = TypeVar("_Format", bound=Versioned)
+_Step = TypeVar("_Step", bound=OfOneStep)
 
 
 class Unreadable(Exception):
@@ -23,89 +48,197 @@ class Unreadable(Exception):
 
 @dataclass(frozen=True)
 class Spike:
+    """A record, without its texts, and its file."""
+
     file: Path
     record: Record
+    abandoned: bool = False
+
+    @property
+    def ordinary(self) -> bool:
+        return self.record.cause == ORDINARY
 
     def texts(self) -> dict[tuple[int, int], RowText]:
         """The blamed rows' texts, by rank and row. Raises Unreadable."""
         return {(text.rank, text.row): text for text in _decode(_read(self.file), RecordWithTexts).texts}
 
     def stored(self) -> dict[str, Any]:
-        """Every field as it was written, and the name of the file. Raises Unreadable."""
+        """Every field as it was written, the name of the file, and a mark if it was abandoned. Raises Unreadable."""
+        added = {"file": self.file.name} | ({"abandoned": True} if self.abandoned else {})
         try:
-            return {"file": self.file.name, **json.loads(_read(self.file), parse_constant=_strict_constant)}
+            return {**added, **json.loads(_read(self.file), parse_constant=_strict_constant)}
         except ValueError as error:
             raise Unreadable(f"damaged ({error})") from error
 
 
+@dataclass(frozen=True)
+class Profiled:
+    """The profile of an ordinary step."""
+
+    file: Path
+    record: OfOneStep
+    abandoned: bool = False
+
+
 @dataclass
 class Run:
+    """One dump folder.
+
+    Attributes:
+        spikes: every record, in training order, with those of abandoned attempts.
+        health: the lines that stand, one for each step. `rollbacks` has the others.
+        skipped: what could not be read, and why.
+    """
+
     folder: Path
     spikes: list[Spike] = field(default_factory=list)
     health: list[HealthLine] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    rollbacks: list[attempts.Rollback] = field(default_factory=list)
+    profile_files: list[Path] = field(default_factory=list)
+
+    @cached_property
+    def profiles(self) -> list[Profiled]:
+        """In training order. They are read on first use, which may add to `skipped`."""
+        return [Profiled(*each) for each in _read_steps(self.profile_files, OfOneStep, self) if each[1].profile]
+
+    @cached_property
+    def listed(self) -> list[Spike]:
+        """The records that are shown as spikes. That of an ordinary step is, only if it alone was asked for."""
+        alone = len(self.spikes) == 1 and not self.health
+        return [spike for spike in self.spikes if alone or not spike.ordinary]
+
+    @property
+    def alarms(self) -> list[Spike]:
+        """The records that count: those that stand, and are not of an ordinary step."""
+        return [spike for spike in self.spikes if not spike.abandoned and not spike.ordinary]
 
     @property
     def warnings(self) -> list[tuple[int, Alert]]:
-        """Each warning with its global step. One that a resumed run repeats is given once."""
-        found = {(line.global_step, w.rule, w.message): w for line in self.health for w in line.warnings}
-        return sorted(((key[0], warning) for key, warning in found.items()), key=lambda pair: pair[0])
+        """Each warning with its global step."""
+        return [(line.global_step, warning) for line in self.health for warning in line.warnings]
+
+    @cached_property
+    def logged_spikes(self) -> dict[Update, OptimizerStep]:
+        return {(line.global_step, s.epoch, s.mini_batch): s for line in self.health for s in line.steps if s.spike}
+
+    @cached_property
+    def ordinary(self) -> set[Update]:
+        """The optimizer steps that were looked at, and found to be like any other. They are no alarm."""
+        logged = {
+            (line.global_step, step.epoch, step.mini_batch)
+            for line in self.health
+            for step in line.steps
+            if step.cause == ORDINARY
+        }
+        return logged | {spike.record.update for spike in self.spikes if spike.ordinary and not spike.abandoned}
+
+    @cached_property
+    def unrecorded(self) -> set[Update]:
+        """The optimizer steps that the health log counts as alarms, but that have no readable record."""
+        return self.logged_spikes.keys() - self.ordinary - {spike.record.update for spike in self.alarms}
+
+    @cached_property
+    def nonfinite(self) -> set[Update]:
+        """The optimizer steps whose gradient was NaN or infinite, whether or not they count as spikes."""
+        recorded = {spike.record.update for spike in self.alarms if not math.isfinite(spike.record.grad_norm)}
+        return recorded | {
+            (line.global_step, step.epoch, step.mini_batch)
+            for line in self.health
+            for step in line.steps
+            if not math.isfinite(step.grad_norm or 0)
+        }
 
     @property
-    def unrecorded(self) -> set[tuple[int, int, int]]:
-        """The optimizer steps that the health log counts as spikes, but that have no readable record."""
-        counted = {(line.global_step, s.epoch, s.mini_batch) for line in self.health for s in line.steps if s.spike}
-        return counted - {spike.record.update for spike in self.spikes}
+    def is_empty(self) -> bool:
+        return not (self.spikes or self.health or self.profiles)
 
 
-def load(path: str | os.PathLike[str]) -> Run:
+def load(path: str | os.PathLike[str], *, ends: tuple[int, int] | None = None) -> Run:
     """Read a dump folder, the checkpoint folder above one, or a single record.
 
-    A file that cannot be used is named in `skipped`.
+    A file that cannot be used is named in `skipped`. With `ends`, only so many of the health log's first and last
+    lines are read.
 
     Raises:
         Unreadable: if the path itself does not exist or cannot be listed.
     """
     path = Path(path)
     try:
-        folder, files = _locate(path)
+        folder, names = _locate(path)
     except FileNotFoundError:
         cure = "Give the run's bisect_dump_dir (on the node of rank 0), its checkpoint folder, or one record."
         raise Unreadable(f"{path} does not exist. {cure}") from None
     except OSError as error:
         raise Unreadable(f"{path} cannot be read: {error.strerror}.") from error
-    run = Run(folder)
-    for file in files:
-        try:
-            if file.name == HEALTH_LOG:
-                _read_health(file, run)
-            else:
-                run.spikes.append(Spike(file, _decode(_read(file), Record)))
-        except Unreadable as error:
-            run.skipped.append(f"{file.name}: {error}")
-    run.spikes.sort(key=lambda spike: (spike.record.update, spike.record.time or ""))
+    profiles = fnmatch.filter(names, PROFILES)
+    run = Run(folder, profile_files=[folder / name for name in profiles])
+    with _no_collection():
+        if HEALTH_LOG in names:
+            run.health, run.rollbacks = attempts.split(_read_health(folder / HEALTH_LOG, run, ends))
+        records = [folder / name for name in sorted({*names} - {HEALTH_LOG, *profiles})]
+        run.spikes = [Spike(*each) for each in _read_steps(records, Record, run)]
     return run
 
 
-def _locate(path: Path) -> tuple[Path, list[Path]]:
+def is_run_data(path: Path) -> bool:
+    """Whether a file of this name would be taken for part of a run."""
+    return path.name == HEALTH_LOG or path.match(RECORDS) or path.match(PROFILES)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """A long run is millions of objects without a cycle, and the collector would walk them again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _locate(path: Path) -> tuple[Path, list[str]]:
     if path.is_file():
-        return path.parent, [path]
-    files = sorted(file for file in path.iterdir() if file.name == HEALTH_LOG or file.match(RECORDS))
-    if not files and (path / _DEFAULT_FOLDER).is_dir():
+        return path.parent, [path.name]
+    listed = os.listdir(path)
+    names = [name for pattern in (HEALTH_LOG, RECORDS, PROFILES) for name in fnmatch.filter(listed, pattern)]
+    if not names and (path / _DEFAULT_FOLDER).is_dir():
         return _locate(path / _DEFAULT_FOLDER)
-    return path, files
+    return path, sorted(names)
 
 
-def _read_health(file: Path, run: Run) -> None:
-    lines = _read(file).split(b"\n")
-    bad: list[tuple[int, Unreadable]] = []
-    for number, line in enumerate(lines, start=1):
+def _read_steps(files: list[Path], kind: type[_Step], run: Run) -> list[tuple[Path, _Step, bool]]:
+    """Each readable file in training order, with its content and whether it was abandoned."""
+    found = []
+    for file in files:
         try:
-            if line.strip():
-                run.health.append(_decode(line, HealthLine))
+            found.append((file, _decode(_read(file), kind)))
         except Unreadable as error:
-            if number < len(lines):  # Whatever follows the last newline is still being written.
-                bad.append((number, error))
+            run.skipped.append(f"{file.name}: {error}")
+    # A repeated step's file has a longer name than the first.
+    found.sort(key=lambda pair: (pair[1].update, pair[1].time or "", len(pair[0].name)))
+    standing = {line.global_step: line for line in run.health} if found else {}
+    undone = attempts.abandoned([stored for _, stored in found], standing, run.rollbacks)
+    return [(*pair, flag) for pair, flag in zip(found, undone, strict=True)]
+
+
+def _read_health(file: Path, run: Run, ends: tuple[int, int] | None) -> Iterator[HealthLine]:
+    bad: list[tuple[int, Unreadable]] = []
+    try:
+        with file.open("rb", buffering=1 << 20) as lines:
+            numbered: Iterable[tuple[int, bytes]] = enumerate(lines, start=1)
+            if ends:
+                numbered = chain(list(islice(numbered, ends[0])), deque(numbered, maxlen=ends[1]))
+            for number, line in numbered:
+                try:
+                    if not line.isspace():
+                        yield _decode(line, HealthLine)
+                except Unreadable as error:
+                    if line.endswith(b"\n"):  # Whatever follows the last newline is still being written.
+                        bad.append((number, error))
+    except OSError as error:
+        run.skipped.append(f"{file.name}: cannot be read ({error.strerror})")
     if bad:
         more = f" and {len(bad) - 1:,} more" if len(bad) > 1 else ""
         run.skipped.append(f"{file.name}, line {bad[0][0]}{more}: {bad[0][1]}")

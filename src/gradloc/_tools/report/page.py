@@ -1,62 +1,97 @@
-"""`gradloc report`: a run's spikes as one HTML page that needs no network."""
+"""`gradloc report`: how a run went, or how several compare, as one HTML page that needs no network."""
 
 import base64
 import hashlib
 import os
 import shlex
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime, timezone
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import msgspec
 from markupsafe import Markup
 
+from gradloc._record import Conclusion
 from gradloc._text import printable
-from gradloc._tools.report import command, patterns, words
+from gradloc._tools.report import command, compare, glossary, overview, patterns, payload, profiles, timeline, words
 from gradloc._tools.report.detail import Allowance, detail
-from gradloc._tools.report.load import HEALTH_LOG, RECORDS, Run, Unreadable, load
-from gradloc._tools.report.timeline import timeline
+from gradloc._tools.report.explain import conclusion_of
+from gradloc._tools.report.load import Run, Unreadable, load
 from gradloc._version import __version__
+
+_SCRIPTS = ("shared.js", "charts.js", "profile.js", "spike.js", "list.js", "page.js")
+_WORST_FIRST = ("failed", "at_risk", "healthy", "too_early")
+_SPIKES_IN_A_PACK = 50
+# Downloads get the room that the rest leaves of this size, and never less than the least.
+_MOST_BYTES, _LEAST_FOR_DOWNLOADS = 14_000_000, 500_000
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A run on the page, under a short name."""
+
+    name: str
+    run: Run
+    conclusion: Conclusion
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = command.parser_for("report", "Write a run's spikes to one HTML page that works offline.")
+    parser = command.parser_for("report", "Write how a run went to one HTML page that works offline.")
+    parser.add_argument("others", metavar="OTHER", type=Path, nargs="*", help="runs to lay over the first")
     parser.add_argument(
         "--output", type=Path, default="gradloc_report.html", metavar="FILE", help="the page (default: %(default)s)"
     )
-    arguments = parser.parse_args(argv)
-    output = arguments.output
+    arguments = parser.parse_intermixed_args(argv)
+    output, paths = arguments.output.expanduser(), [arguments.path, *arguments.others]
     command.tolerate_any_encoding()
-    if output.name == HEALTH_LOG or output.match(RECORDS) or output.resolve() == arguments.path.resolve():
-        command.complain(f"--output {output} names the run's own data. Give another name, such as report.html.")
+    if command.refuse_own_data(output, paths, "report.html"):
         return command.BAD_INPUT
     try:
-        run = write_page(arguments.path, output)
+        runs = [load(path) for path in paths]
+        if arguments.others and (empty := next((run for run in runs if run.is_empty), None)):
+            raise Unreadable(words.summary(empty))
+        named = zip(_names(runs), runs, strict=True)
+        subjects = [Subject(name, run, conclusion_of(run)) for name, run in named]
+        partings = [(other, compare.parting(runs[0], other.run)) for other in subjects[1:]]
+        page = _render(subjects, partings)
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_bytes(page.encode())
     except Unreadable as error:
         command.complain(str(error))
         return command.BAD_INPUT
     except OSError as error:
         command.complain(f"Cannot write {output}: {error.strerror}. Give --output a file in a writable folder.")
         return command.BAD_INPUT
-    command.name_skipped(run.skipped)
-    print(printable(words.summary(run)))
+    for each in subjects:
+        command.name_skipped(each.run.skipped)
+        state = "" if each.run.is_empty else f"{words.state(each.conclusion)}. "
+        print(printable(f"{each.name}: " * bool(partings) + state + words.summary(each.run)))
+    for other, parting in partings:
+        print(printable(f"{subjects[0].name} against {other.name}: {' '.join(parting.sentences)}"))
     print(printable(f"Report: {output}"))
-    return command.BAD_INPUT if run.skipped and not run.spikes and not run.health else 0
+    return command.BAD_INPUT if runs[0].skipped and runs[0].is_empty else 0
 
 
-def write_page(path: str | os.PathLike[str], output: str | os.PathLike[str]) -> Run:
-    """Write the page for the run at `path`, and return what was read. Raises Unreadable if there is no such path."""
-    run = load(path)
-    page = _render(run)
-    Path(output).parent.mkdir(parents=True, exist_ok=True)
-    Path(output).write_bytes(page.encode())
-    return run
+def _names(runs: Sequence[Run]) -> list[str]:
+    """Each folder's path, without the ends that all of them share."""
+    paths = [run.folder.resolve().parts for run in runs]
+    if len(set(paths)) < len(paths):
+        return [f"run {number}" for number in range(1, len(runs) + 1)]
+    if len(paths) == 1:
+        return [paths[0][-2] if paths[0][-1] == "bisect_dump" else paths[0][-1]]
+    start = min(len(os.path.commonprefix(paths)), min(map(len, paths)) - 1)
+    paths = [path[start:] for path in paths]
+    while all(path[1:] and path[-1] == paths[0][-1] for path in paths):
+        paths = [path[:-1] for path in paths]
+    return ["/".join(path) for path in paths]
 
 
-def _render(run: Run) -> str:
+def _render(subjects: Sequence[Subject], partings: Sequence[tuple[Subject, compare.Parting]]) -> str:
+    """The curves are those of every run. The profile and the spikes are those of the run that fared worst."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -65,21 +100,44 @@ def _render(run: Run) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(words=words, patterns=patterns)
-    environment.filters["json"] = _json
+    environment.globals.update(words=words, patterns=patterns, glossary=glossary, overview=overview)
+    environment.filters["quoted"] = lambda path: shlex.quote(str(path))
     own = resources.files(__package__) / "templates"
     # Only plotly's script is needed. Its Python side, which would load numpy, is not.
-    sources = [resources.files("plotly") / "package_data" / "plotly.min.js", own / "charts.js", own / "page.js"]
+    sources = [resources.files("plotly") / "package_data" / "plotly.min.js", *(own / name for name in _SCRIPTS)]
     scripts = [source.read_text(encoding="utf-8") for source in sources]
-    allowance = Allowance.among(run.spikes)
+
+    main = min(subjects, key=lambda each: (*_WORST_FIRST, each.conclusion.state).index(each.conclusion.state))
+    run, usual = main.run, profiles.usual(main.run, main.conclusion)
+    recurring = patterns.recurring(run.listed)
+    timelines = [
+        timeline.timeline(each.run, each.conclusion) | {"name": timeline.label(each.name)} for each in subjects
+    ]
+    data: dict[str, Any] = {
+        "runs": timelines,
+        "main": next(index for index, each in enumerate(subjects) if each is main),
+        "partings": [parting.step for _, parting in partings if parting.step is not None],
+        "panels": [[key, glossary.metric(key)[0]] for key in glossary.MAIN_METRICS],
+        "metrics": timeline.metric_names(timelines, main.conclusion.cause),
+        "marks": timeline.spike_marks(run),
+        "spikes": payload.entries(run),
+        "recurring": payload.recurrences(recurring),
+        "profiles": payload.run_profiles(run, main.conclusion, usual),
+        "facets": glossary.FACETS,
+        "packSize": _SPIKES_IN_A_PACK,
+    }
+    packs = {"run": payload.pack(data)}
+    packs |= {f"spikes-{index}": pack for index, pack in enumerate(_spike_packs(environment, run, recurring, usual))}
+    room = _MOST_BYTES - sum(map(len, (*scripts, *packs.values())))
     return environment.get_template("page.html").render(
-        run=run,
-        folder=str(run.folder.resolve()),
-        quoted=lambda file: shlex.quote(str(file)),
-        details=(detail(spike, allowance) for spike in run.spikes),
-        allowance=allowance,
-        timeline=timeline(run),
-        recurring=patterns.recurring([spike.record for spike in run.spikes]),
+        subjects=subjects,
+        main=main,
+        partings=partings,
+        data=data,
+        verdicts=_tally(run, [[spike.record.verdict] for spike in run.listed]),
+        causes=_tally(run, [patterns.causes(spike.record) for spike in run.listed]),
+        packs={name: Markup(pack) for name, pack in packs.items()},
+        downloads=payload.downloads(run, max(room, _LEAST_FOR_DOWNLOADS)),
         style=Markup((own / "page.css").read_text(encoding="utf-8")),
         scripts=map(Markup, scripts),
         hashes=Markup(" ".join(map(_hash, scripts))),
@@ -88,14 +146,34 @@ def _render(run: Run) -> str:
     )
 
 
+def _spike_packs(
+    environment: jinja2.Environment, run: Run, recurring: dict[str, list[patterns.Recurrence]], usual: profiles.Usual
+) -> Iterator[str]:
+    """Each spike's view and data. The browser unpacks a pack when one of its spikes is opened."""
+    linked = defaultdict(set)
+    for entry in (entry for entries in recurring.values() for entry in entries):
+        for index, place in entry.places.items():
+            linked[index].add(place)
+    allowance, template = Allowance.among(run.listed), environment.get_template("spike.html")
+    for start in range(0, len(run.listed), _SPIKES_IN_A_PACK):
+        views = []
+        for index, spike in enumerate(run.listed[start : start + _SPIKES_IN_A_PACK], start):
+            shown = detail(spike, allowance, linked[index], usual)
+            views.append(shown.data | {"html": template.render(spike=spike, detail=shown, allowance=allowance)})
+        yield payload.pack(views)
+
+
+def _tally(run: Run, names: list[list[str]]) -> list[tuple[str, int]]:
+    """How many standing spikes have each name. One that only abandoned spikes have is still offered."""
+    counts = Counter[str]()
+    for spike, own in zip(run.listed, names, strict=True):
+        counts.update(dict.fromkeys(own, int(not spike.abandoned)))
+    return counts.most_common()
+
+
 def _as_text(value: Any) -> Any:
     """Applied to all that a template prints. Jinja then escapes the markup."""
     return words.safe(value) if type(value) is str else value
-
-
-def _json(value: Any) -> Markup:
-    """JSON that cannot end the script element around it."""
-    return Markup(msgspec.json.encode(value).decode().replace("<", "\\u003c"))
 
 
 def _hash(script: str) -> str:

@@ -1,17 +1,20 @@
 """What stands out within a spike, and what recurs across a run."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import Any
 
 from gradloc._record import Blamed, Factor, Record, Token
 from gradloc._tools.report import words
+from gradloc._tools.report.load import Spike
 
 
 @dataclass(frozen=True)
 class Layer:
+    """One layer's gradient norm in a spike, and on healthy steps."""
+
     name: str
     spike: float | None
     healthy: float | None
@@ -23,8 +26,15 @@ class Layer:
 
 @dataclass(frozen=True)
 class Recurrence:
+    """Something that several spikes have in common. `key` names it in a link, however the run goes on."""
+
+    key: str
     label: str
-    spikes: list[int]
+    places: dict[int, int]  # for each of those spikes, where in `Record.blamed` it first stands
+
+    @property
+    def spikes(self) -> list[int]:
+        return list(self.places)
 
 
 def factors(item: Blamed) -> list[tuple[str, Factor]]:
@@ -49,19 +59,32 @@ def layers_by_growth(record: Record) -> list[Layer]:
     return sorted(layers, key=lambda layer: (-_size(layer.growth), -_size(layer.spike)))
 
 
-def recurring(records: Sequence[Record]) -> dict[str, list[Recurrence]]:
-    """For each kind of thing, those that appear in two or more spikes, the most frequent first."""
+def recurring(spikes: Sequence[Spike]) -> dict[str, list[Recurrence]]:
+    """For each kind of thing, those that appear in two or more of the spikes that count, the most frequent first."""
     found = {}
     for title, things in _KINDS.items():
-        spikes: dict[Hashable, list[int]] = defaultdict(list)
-        labels: dict[Hashable, str] = {}
-        for index, record in enumerate(records):
-            for key, label in dict(things(record)).items():
-                spikes[key].append(index)
-                labels.setdefault(key, label)
-        repeated = [Recurrence(labels[key], indices) for key, indices in spikes.items() if len(indices) > 1]
-        found[title] = sorted(repeated, key=lambda entry: -len(entry.spikes))
+        entries: dict[str, Recurrence] = {}
+        for index, spike in enumerate(spikes):
+            for key, label, place in () if spike.abandoned or spike.ordinary else things(spike.record):
+                if key not in entries:
+                    entries[key] = Recurrence(key, label, {})
+                entries[key].places.setdefault(index, place)
+        repeated = (entry for entry in entries.values() if len(entry.places) > 1)
+        found[title] = sorted(repeated, key=lambda entry: -len(entry.places))
     return found
+
+
+def identity(item: Blamed) -> dict[str, Any]:
+    """What names a blamed row's sample from one step to the next. It is empty if nothing does."""
+    known = {key: value for key, value in (item.sample or {}).items() if value is not None}
+    if known.keys() & {"index", "id"}:
+        known.pop("uid", None)  # verl draws a new uid each time that it meets a sample.
+    return known if known.keys() - {"data_source"} else {}
+
+
+def causes(record: Record) -> list[str]:
+    """Those of the spike and of all that it blames."""
+    return list(dict.fromkeys(filter(None, (record.cause, *(item.cause for item in record.blamed)))))
 
 
 def _size(value: float | None) -> float:
@@ -72,35 +95,36 @@ def _odd(value: float | None) -> float | None:
     return None if value is None or math.isfinite(value) else value
 
 
-_Things = Iterator[tuple[Hashable, str]]
+_Things = Iterator[tuple[str, str, int]]
+"""A key, a label, and a place in `Record.blamed`."""
 
 
 def _tokens(record: Record) -> _Things:
-    return ((item.token_id, words.token(item)) for item in record.blamed if isinstance(item, Token))
+    for place, item in enumerate(record.blamed):
+        if isinstance(item, Token):
+            yield "padding" if getattr(item, "padding", False) else str(item.token_id), words.token(item), place
 
 
 def _samples(record: Record) -> _Things:
-    for item in record.blamed:
-        identity = {key: value for key, value in (item.sample or {}).items() if value is not None}
-        if "index" in identity:
-            identity.pop("uid", None)  # verl draws a new uid each time that it meets a sample.
-        if identity.keys() - {"data_source"}:
-            label = ", ".join(f"{key} {value}" for key, value in sorted(identity.items(), reverse=True))
-            yield label, label
+    for place, item in enumerate(record.blamed):
+        if label := ", ".join(f"{key} {value}" for key, value in sorted(identity(item).items(), reverse=True)):
+            yield label, label, place
 
 
 def _layers(record: Record) -> _Things:
     # A NaN spreads to every layer below its origin, so such a profile singles out none.
     if math.isfinite(record.grad_norm):
-        yield from ((layer.name, layer.name) for layer in layers_by_growth(record)[:1])
+        yield from ((layer.name, layer.name, 0) for layer in layers_by_growth(record)[:1])
 
 
 def _ranks(record: Record) -> _Things:
-    return ((item.rank, f"rank {item.rank}") for item in record.blamed)
+    return ((str(item.rank), f"rank {item.rank}", place) for place, item in enumerate(record.blamed))
 
 
 def _causes(record: Record) -> _Things:
-    return ((cause, cause) for cause in (record.cause, *(item.cause for item in record.blamed)) if cause)
+    yield from ((item.cause, item.cause, place) for place, item in enumerate(record.blamed) if item.cause)
+    if record.cause:
+        yield record.cause, record.cause, 0
 
 
 _KINDS: dict[str, Callable[[Record], _Things]] = {

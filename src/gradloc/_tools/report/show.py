@@ -1,4 +1,4 @@
-"""`gradloc show`: a run's spikes in the terminal."""
+"""`gradloc show`: how a run went, and its spikes, in the terminal."""
 
 import json
 import os
@@ -8,15 +8,22 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from gradloc._tools.report import command, terminal, words
+from gradloc._tools.report import command, overview, profiles, terminal, words
+from gradloc._tools.report.explain import conclusion_of, print_conclusion
 from gradloc._tools.report.load import Run, Spike, Unreadable, load
+from gradloc._tools.report.terminal_run import print_run
+from gradloc._tools.report.terminal_spike import Extent, print_spikes
 
 _NO_SUCH_STEP = 1
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = command.parser_for("show", "List a run's spikes, or show those of one step in full.")
-    parser.add_argument("--step", type=int, metavar="N", help="show every spike of global step N in full")
+    parser = command.parser_for("show", "Say how a run went and list its spikes, or show those of one step in full.")
+    parser.add_argument("--step", type=int, metavar="N", help="show the spikes and the profile of global step N")
+    parser.add_argument(
+        "--path", dest="search_path", action="store_true", help="with a spike, list its search's probes"
+    )
+    parser.add_argument("--all", action="store_true", help="fold nothing: every spike, culprit and facet")
     parser.add_argument("--json", action="store_true", help="print the records as one JSON array, for scripts")
     arguments = parser.parse_args(argv)
     command.tolerate_any_encoding()
@@ -27,43 +34,44 @@ def main(argv: Sequence[str]) -> int:
         return command.BAD_INPUT
 
     spikes = [spike for spike in run.spikes if arguments.step in (None, spike.record.global_step)]
-    one_record = arguments.path.is_file() and bool(spikes)
+    found = bool(spikes)
     if arguments.json:
         _print_json(spikes, run)
-    elif arguments.step is not None or one_record:
-        _print_in_full(spikes)
+    elif arguments.step is not None or (arguments.path.is_file() and not run.health):
+        usual = profiles.usual(run, conclusion_of(run))
+        print_spikes(Console(), spikes, usual, Extent(arguments.all, arguments.search_path))
+        found |= _print_profiles(run, arguments.step, usual, whole=arguments.all)
     else:
-        _print_overview(run)
+        _print_overview(run, whole=arguments.all)
     command.name_skipped(run.skipped)
-    if arguments.step is not None and not spikes:
+    if arguments.step is not None and not found:
         command.complain(_no_such_step(run, arguments.step))
         return _NO_SUCH_STEP
-    return command.BAD_INPUT if run.skipped and not run.spikes and not run.health else 0
+    return command.BAD_INPUT if run.skipped and run.is_empty else 0
 
 
-def print_record(path: str | os.PathLike[str]) -> None:
-    """Print one record in full; given a folder, each of its records. Raises Unreadable if the path does not exist."""
-    command.tolerate_any_encoding()
-    run = load(path)
-    _print_in_full(run.spikes)
-    command.name_skipped(run.skipped)
+def _print_profiles(run: Run, step: int | None, usual: profiles.Usual, *, whole: bool) -> bool:
+    """Those of ordinary steps. Returns whether there was one."""
+    records = [each.record for each in run.profiles if not each.abandoned and step in (None, each.record.global_step)]
+    for record in records:
+        if record.profile:
+            terminal.print_profile(Console(), record, record.profile, usual, whole=whole)
+    return bool(records)
 
 
-def _print_in_full(spikes: list[Spike]) -> None:
+def _print_overview(run: Run, *, whole: bool) -> None:
     console = Console()
-    for spike in spikes:
-        terminal.print_spike(console, spike)
-        console.print()
-
-
-def _print_overview(run: Run) -> None:
-    console = Console()
-    terminal.print_run(console, run)
-    if run.spikes:
-        folder, first = shlex.quote(str(run.folder)), run.spikes[0].record.global_step
-        console.print()
-        for hint in (f"In full:   gradloc show {folder} --step {first}", f"As a page: gradloc report {folder}"):
-            console.print(terminal.plain(hint, "dim"), soft_wrap=True)
+    if run.is_empty:
+        console.print(terminal.plain(words.summary(run)), soft_wrap=True)
+        return
+    conclusion = conclusion_of(run)
+    print_conclusion(console, conclusion, overview.last_good_checkpoint(run, conclusion)[1])
+    print_run(console, run, conclusion, whole=whole)
+    folder = shlex.quote(str(run.folder))
+    hints = [f"One spike: gradloc show {folder} --step {spike.record.global_step}" for spike in run.alarms[:1]]
+    console.print()
+    for hint in (*hints, f"As a page: gradloc report {folder}"):
+        console.print(terminal.plain(hint, "dim"), soft_wrap=True)
 
 
 def _print_json(spikes: list[Spike], run: Run) -> None:
@@ -85,6 +93,8 @@ def _print_json(spikes: list[Spike], run: Run) -> None:
 def _no_such_step(run: Run, step: int) -> str:
     if any(update[0] == step for update in run.unrecorded):
         return f"Step {step} spiked, but {run.folder} has no readable record of it."
+    if any(update[0] == step for update in run.ordinary):
+        return f"Step {step} was judged ordinary: it is no alarm, and has no record here."
     steps = {spike.record.global_step for spike in run.spikes}
     if not steps:
         return f"No record for step {step}. {words.summary(run)}"

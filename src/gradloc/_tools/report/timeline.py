@@ -4,46 +4,94 @@ import html
 import math
 import textwrap
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gradloc._record import Record
-from gradloc._tools.report import words
-from gradloc._tools.report.load import Run
+from gradloc._record import Conclusion, HealthLine, Record
+from gradloc._tools.report import glossary, overview, words
+from gradloc._tools.report.load import Run, Update
 
-_Update = tuple[int, int, int]
+# A longer curve is cut into stretches, and each keeps its lowest and highest point.
+_MOST_POINTS = 4_000
+_AROUND_ONSET = 200
+
+_Point = tuple[float, float | None]
 
 
-def timeline(run: Run) -> dict[str, Any]:
-    """Norm and threshold at each optimizer step, the spikes, the warnings and the logged metrics."""
-    # Where a resumed run repeated a step, its later line wins.
-    logged = {(line.global_step, step.epoch, step.mini_batch): step for line in run.health for step in line.steps}
-    records = [spike.record for spike in run.spikes]
-    points = {record.update: (record.grad_norm, record.norm_threshold) for record in records}
-    curve = {**points, **{update: (step.grad_norm, step.norm_threshold) for update, step in logged.items()}}
-    updates = sorted(curve)
-    x, width = _positions(updates)
+def timeline(run: Run, conclusion: Conclusion) -> dict[str, Any]:
+    """Each metric, the norm and threshold of each optimizer step, and what is marked on them."""
+    onset = conclusion.since_step
+    lost = [rollback.abandoned for rollback in run.rollbacks]
+    names = sorted(set[str]().union(*(line.metrics for line in run.health)))
 
-    repeats, seen = Counter(record.update for record in records), Counter[_Update]()
-    spikes = []
-    for record in records:
-        # Records of a repeated step stand side by side, so that each can be clicked.
-        offset = width[record.global_step] * seen[record.update] / (2 * repeats[record.update])
-        seen[record.update] += 1
-        spikes.append({"x": x[record.update] + offset, "y": _positive(record.grad_norm), "text": _hover(record)})
+    def metric(lines: Sequence[HealthLine], name: str) -> list[_Point]:
+        return [(line.global_step, line.metrics.get(name)) for line in lines]
 
-    lines = {line.global_step: line for line in run.health}
-    steps = sorted(lines)
-    names = sorted({name for line in lines.values() for name in line.metrics})
-    return {
-        "x": [x[update] for update in updates],
-        "norm": [_positive(curve[update][0]) if update in logged else None for update in updates],
-        "threshold": [_positive(curve[update][1]) for update in updates],
-        "spikes": spikes,
-        "unrecorded": [{"x": x[update], "y": _positive(curve[update][0])} for update in sorted(run.unrecorded)],
-        "warnings": [{"x": step, "text": _label(f"Step {step}", warning.message)} for step, warning in run.warnings],
-        "steps": steps,
-        "metrics": {words.safe(name): [_finite(lines[step].metrics.get(name)) for step in steps] for name in names},
+    def each_step(lines: Sequence[HealthLine], field: str) -> list[_Point]:
+        """The optimizer steps of global step N lie evenly from N towards N + 1."""
+        return [
+            (line.global_step + index / len(line.steps), getattr(step, field))
+            for line in lines
+            for index, step in enumerate(line.steps)
+        ]
+
+    metrics = {
+        words.safe(name): curve | {"abandoned": _curve(_apart(metric(lines, name) for lines in lost), onset)}
+        for name in names
+        if (curve := _curve(metric(run.health, name), onset))["x"]
     }
+    norm = _curve(each_step(run.health, "grad_norm"), onset)
+    norm["abandoned"] = _curve(_apart(each_step(lines, "grad_norm") for lines in lost), onset)
+    limits = each_step(run.health, "norm_threshold") or [
+        (spike.record.global_step, spike.record.norm_threshold) for spike in run.alarms
+    ]
+    checkpoint = overview.last_good_checkpoint(run, conclusion)[0]
+    return {
+        "metrics": metrics,
+        "norm": norm,
+        "threshold": _curve(limits, onset),
+        "thinned": norm["thinned"] or any(curve["thinned"] for curve in metrics.values()),
+        "onset": onset,
+        "checkpoint": checkpoint.step if checkpoint else None,
+        "warnings": [
+            {"x": each.steps[0], "text": label(f"Step {each.steps[0]}", each.first)} for each in overview.warnings(run)
+        ],
+    }
+
+
+def spike_marks(run: Run) -> dict[str, Any]:
+    """Where each record stands on the chart of the norm, and each alarm that has no record."""
+    wanted = {spike.record.global_step for spike in run.listed} | {update[0] for update in run.unrecorded}
+    inside: dict[int, set[Update]] = defaultdict(set)
+    for line in (line for line in run.health if line.global_step in wanted):
+        inside[line.global_step] = {(line.global_step, step.epoch, step.mini_batch) for step in line.steps}
+    for spike in run.listed:
+        inside[spike.record.global_step].add(spike.record.update)
+    x = {u: step + i / len(updates) for step, updates in inside.items() for i, u in enumerate(sorted(updates))}
+
+    later, marks = Counter(spike.record.update for spike in run.listed), []
+    for record, abandoned in ((spike.record, spike.abandoned) for spike in run.listed):
+        # Earlier records of a repeated step stand beside the last, so that each can be clicked.
+        later[record.update] -= 1
+        offset = (1 - 0.6 ** later[record.update]) / len(inside[record.global_step])
+        text = _hover(record, abandoned)
+        marks.append({"x": round(x[record.update] + offset, 4), "y": finite(record.grad_norm), "text": text})
+    missing = sorted(run.unrecorded)
+    missing = missing[:: math.ceil(len(missing) / _MOST_POINTS) or 1]
+    unrecorded = [{"x": round(x[each], 4), "y": finite(run.logged_spikes[each].grad_norm)} for each in missing]
+    return {"spikes": marks, "unrecorded": unrecorded}
+
+
+def metric_names(timelines: Iterable[dict[str, Any]], cause: str | None) -> dict[str, tuple[str, str]]:
+    """The plain name and meaning of each metric that has a value. The one that shows `cause` comes first."""
+    keys = {key for each in timelines for key in each["metrics"]} - set(glossary.MAIN_METRICS)
+    groups = (glossary.EVIDENCE.get(cause or "", "update/"), "update/", "health/", "discrepancy/", "pipeline/", "")
+
+    def place(key: str) -> tuple[list[bool], bool, str]:
+        short = key.removeprefix("gradloc/")
+        return [not short.startswith(group) for group in groups], short != groups[0], glossary.metric(key)[0]
+
+    return {key: glossary.metric(key) for key in sorted(keys, key=place)}
 
 
 def layer_profile(record: Record, own: list[list[float | None] | None]) -> dict[str, Any] | None:
@@ -52,40 +100,57 @@ def layer_profile(record: Record, own: list[list[float | None] | None]) -> dict[
     if layers is None or not layers.names:
         return None
     return {
-        "names": [_label(name) for name in layers.names],
-        "spike": [_positive(norm) for norm in layers.spike],
+        "names": [label(name) for name in layers.names],
+        "spike": [finite(norm, 3) for norm in layers.spike],
         "nonfinite": [index for index, norm in enumerate(layers.spike) if norm is not None and not math.isfinite(norm)],
-        "healthy": [_positive(norm) for norm in layers.healthy or []],
+        "healthy": [finite(norm, 3) for norm in layers.healthy or []],
         "healthyName": "remainder" if layers.healthy_source == "remainder" else "healthy steps",
-        "own": [[_positive(norm) for norm in norms or []] for norms in own],
+        "own": [[finite(norm, 3) for norm in norms or []] for norms in own],
     }
 
 
-def _positions(updates: list[_Update]) -> tuple[dict[_Update, float], dict[int, float]]:
-    """Spread the optimizer steps of global step N evenly from N towards N + 1. Also gives their spacing."""
-    by_step = defaultdict(list)
-    for update in updates:
-        by_step[update[0]].append(update)
-    width = {step: 1 / len(inside) for step, inside in by_step.items()}
-    x = {u: round(step + i * width[step], 4) for step, inside in by_step.items() for i, u in enumerate(inside)}
-    return x, width
-
-
-def _hover(record: Record) -> str:
-    found = ": ".join(filter(None, (words.cause(record) or record.verdict, words.blamed(record))))
-    return _label(words.when(record), f"Gradient norm {words.number(record.grad_norm)}", found)
-
-
-def _label(*lines: str) -> str:
+def label(*lines: str) -> str:
     """Plotly reads tags in its labels, so they are escaped once more than other data."""
     wrapped = (part for line in map(words.safe, lines) for part in (textwrap.wrap(line, 48) if line[48:] else [line]))
     return "<br>".join(html.escape(part, quote=False) for part in wrapped)
 
 
-def _finite(value: float | None) -> float | None:
-    return float(f"{value:.5g}") if value is not None and abs(value) < 1e300 else None
+def finite(value: float | None, digits: int = 5) -> float | None:
+    return float(f"{value:.{digits}g}") if value is not None and abs(value) < 1e300 else None
 
 
-def _positive(value: float | None) -> float | None:
-    """For a logarithmic axis."""
-    return _finite(value) if value is not None and value > 0 else None
+def _apart(curves: Iterable[list[_Point]]) -> list[_Point]:
+    """Several curves as one, with a break after each."""
+    return [point for curve in curves if curve for point in (*curve, (curve[-1][0], math.nan))]
+
+
+def _curve(points: list[_Point], onset: int | None) -> dict[str, Any]:
+    """Steps without a value are passed over. `bad` lists those whose value is not finite, where the line breaks."""
+    known = [(x, y) for x, y in points if y is not None]
+    kept = known
+    if len(known) > _MOST_POINTS:
+        width = math.ceil(2 * len(known) / _MOST_POINTS)
+        stretches = (known[start : start + width] for start in range(0, len(known), width))
+        kept = [point for stretch in stretches for point in _outline(stretch, onset)]
+        kept += known[-1:] * (kept[-1] is not known[-1])
+    xs, ys = [round(x, 4) for x, _ in kept], [finite(y) for _, y in kept]
+    bad = [x for x, y in zip(xs, ys, strict=True) if y is None]
+    return {"x": xs, "y": ys, "bad": bad, "thinned": len(kept) < len(known)}
+
+
+def _outline(stretch: list[tuple[float, float]], onset: int | None) -> list[tuple[float, float]]:
+    """The lowest point, the highest and the first that is not finite. Near the onset, every point."""
+    if onset is not None and stretch[0][0] - _AROUND_ONSET <= onset <= stretch[-1][0] + _AROUND_ONSET:
+        return stretch
+    values = [y for _, y in stretch]
+    sound = list(filter(math.isfinite, values))
+    places = {values.index(min(sound)), values.index(max(sound))} if sound else set()
+    if len(sound) < len(values):
+        places.add(next(place for place, y in enumerate(values) if not math.isfinite(y)))
+    return [stretch[place] for place in sorted(places)]
+
+
+def _hover(record: Record, abandoned: bool) -> str:
+    found = ": ".join(filter(None, (words.cause(record) or record.verdict, words.blamed(record))))
+    norm = f"Gradient norm {words.number(record.grad_norm)}"
+    return label(words.when(record), norm, found, *["Abandoned in a rollback"] * abandoned)

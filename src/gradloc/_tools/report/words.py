@@ -7,8 +7,10 @@ import math
 import shlex
 from typing import Any
 
-from gradloc._record import Advice, Blamed, Culprit, Input, Missing, Record, Token
+from gradloc._record import Advice, Blamed, Conclusion, Culprit, Input, Missing, OfOneStep, Record, Token
 from gradloc._text import printable
+from gradloc._tools.report.attempts import ORDINARY
+from gradloc._tools.report.glossary import VERDICTS
 from gradloc._tools.report.load import HEALTH_LOG, RECORDS, Run
 
 UNDEFINED = "–"
@@ -22,6 +24,17 @@ _REASONS = {
     "error": "The search failed with an error",
     "not_replayable": "A micro-batch, run again, was not the pass that had been recorded",
     "interrupted": "The search began, and has not ended",
+}
+_STATES = {
+    "healthy": "The run is healthy",
+    "at_risk": "The run is at risk",
+    "failed": "The run has failed",
+    "too_early": "It is too early to judge the run",
+}
+_REMAINDERS = {
+    "quiet": "under the threshold",
+    "diffuse": "still over the threshold and diffuse",
+    "unattributed": "still over the threshold and unexplained",
 }
 _ACTIONS = {
     "none": "Nothing was dropped or skipped: the trainer got the spike.",
@@ -81,13 +94,14 @@ def name(key: str) -> str:
 
 def token(item: Token) -> str:
     """A token on its own, in a form that is never blank."""
-    text = item.token_text
-    if isinstance(item, Culprit) and item.padding:
-        return "<padding>"
+    return "<padding>" if isinstance(item, Culprit) and item.padding else quoted(item.token_text, item.token_id)
+
+
+def quoted(text: str | None, token_id: int | None = None) -> str:
     if text is None:
-        return f"<{item.token_id}>"
+        return f"<{token_id}>"
     if not text.strip("\ufffd"):
-        return f"<{item.token_id}: part of a character>"
+        return "<part of a character>" if token_id is None else f"<{token_id}: part of a character>"
     return '"' + (text.replace(" ", "␣") if text.isspace() else text) + '"'
 
 
@@ -116,10 +130,17 @@ def sample(item: Blamed) -> str:
     return ", ".join(f"{key} {entry}" for key, entry in (item.sample or {}).items() if entry is not None)
 
 
+def shared_by(item: Blamed, record: Record) -> int:
+    """Inputs are probed together, and each then carries the share of them all. This is how many they are."""
+    return sum(each.share == item.share for each in record.inputs) if isinstance(item, Input) else 1
+
+
 def size(item: Blamed, record: Record) -> str:
-    parts = [] if item.share is None else [f"share {percent(item.share)}"]
+    parts = [] if item.share is None else [f"holds {percent(item.share)} of the gradient"]
+    if parts and (together := shared_by(item, record)) > 1:
+        parts = [f"one of {together:,} inputs whose rows together hold {percent(item.share)}"]
     if isinstance(item, Culprit) and item.token_grad_norm is not None:
-        tau = "" if record.threshold is None else f" (tau is {number(record.threshold)})"
+        tau = "" if record.threshold is None else f" (the limit for one token is {number(record.threshold)})"
         parts.append(f"token gradient norm {number(item.token_grad_norm)}{tau}")
     return ", ".join(parts)
 
@@ -134,7 +155,12 @@ def cause(record: Record) -> str | None:
     return record.cause or next((item.cause for item in record.blamed), None)
 
 
-def when(record: Record) -> str:
+def why(record: Record) -> str:
+    """For a table: the cause, or what kept the search from finding one."""
+    return (record.reason if not record.blamed else None) or cause(record) or UNDEFINED
+
+
+def when(record: OfOneStep) -> str:
     return f"Step {record.global_step}, epoch {record.epoch}, mini-batch {record.mini_batch}"
 
 
@@ -147,6 +173,8 @@ def blamed(record: Record) -> str:
 
 
 def headline(record: Record) -> str:
+    if record.cause == ORDINARY:
+        return "No alarm: this step is like the run's ordinary ones"
     if record.verdict == "diffuse":
         return "No small set of tokens or rows explains this spike"
     if record.verdict == "unattributed":
@@ -163,16 +191,21 @@ def headline(record: Record) -> str:
     return f"Verdict: {record.verdict}"
 
 
+def verdict(record: Record) -> str:
+    """With its meaning. An ordinary step has nothing to attribute."""
+    return "" if record.cause == ORDINARY else ": ".join(filter(None, (record.verdict, VERDICTS.get(record.verdict))))
+
+
 def figures(record: Record) -> list[tuple[str, str, str]]:
     """A spike's main numbers, each as a label, a value and a remark."""
     excess = over(record.grad_norm, record.norm_threshold)
     remark = f"{times(excess)} the threshold" if excess is not None and math.isfinite(excess) else ""
-    tau = "none yet" if record.threshold is None else f"tau {number(record.threshold)}"
+    tau = "none yet" if record.threshold is None else f"from {number(record.threshold)} for one token"
     rows = [("Gradient norm", number(record.grad_norm), remark), ("Threshold", number(record.norm_threshold), tau)]
     if record.remainder_norm is not None and record.blamed:
-        remarks = [record.remainder_method] if record.remainder_method else []
-        if record.unexplained_share is not None:
-            remarks.append(f"{percent(record.unexplained_share)} unexplained")
+        remarks = ["the norm without what is blamed"]
+        if record.remainder_verdict:
+            remarks.append(_REMAINDERS.get(record.remainder_verdict, name(record.remainder_verdict)))
         rows.append(("Remainder", number(record.remainder_norm), ", ".join(remarks)))
     if record.probes is not None:
         remarks = [record.search] if record.search else []
@@ -187,7 +220,7 @@ def figures(record: Record) -> list[tuple[str, str, str]]:
 
 def outcome(record: Record) -> str:
     remedy = record.remedy
-    if remedy is None or remedy.action is None:
+    if remedy is None or remedy.action is None or record.cause == ORDINARY:
         return ""
     sentence = _ACTIONS.get(remedy.action, f"Action: {remedy.action}.")
     if remedy.action == "dropped" and remedy.grad_norm is not None:
@@ -208,6 +241,16 @@ def caveats(record: Record) -> list[str]:
     return notes
 
 
+def about_the_rest(record: Record) -> str:
+    """What a record's explanation adds to that of the first thing blamed."""
+    first, whole = next((item.explanation for item in record.blamed), None), record.explanation or ""
+    return whole.removeprefix(first).strip() if first and whole.startswith(first) else ""
+
+
+def where_to_paste(advice: Advice) -> str:
+    return "Python arguments" if advice.syntax == "python" else "overrides for the launch command"
+
+
 def _missing(entry: Missing) -> str:
     cure = f" To supply it, set {entry.setting}" if entry.setting else ""
     return f"Missing evidence: {entry.evidence}.{cure}"
@@ -220,21 +263,29 @@ def paste(advice: Advice) -> list[str]:
     return [shlex.quote(safe(override)) for override in advice.overrides]
 
 
+def steps(first: int, last: int) -> str:
+    return f"step {first}" if first == last else f"steps {first} to {last}"
+
+
+def state(conclusion: Conclusion) -> str:
+    since = "" if conclusion.since_step is None else f" since step {conclusion.since_step}"
+    return _STATES.get(conclusion.state, conclusion.state) + since
+
+
 def summary(run: Run) -> str:
-    steps = {line.global_step for line in run.health}
-    if not run.spikes and not steps:
+    """The run's counts, in one line. An abandoned attempt is in none of them."""
+    if run.is_empty:
         if run.skipped:
             return f"Nothing in {run.folder} could be read."
         return (
             f"No records ({RECORDS}) and no {HEALTH_LOG} in {run.folder}. GradLoc writes them to bisect_dump_dir, on "
             "the node of rank 0, once actor_rollout_ref.actor.grad_norm_threshold is auto or a number."
         )
-    unrecorded = len(run.unrecorded)
-    total = len(run.spikes) + unrecorded
+    total = len(run.alarms) + len(run.unrecorded)
     text = count(total, "spike") if total else "No spikes"
-    if steps:
-        text += f" in {count(len(steps), 'logged step')}"
-    if unrecorded:
-        text += f" ({unrecorded:,} without a record here)"
-    warnings = run.warnings
-    return text + (f", {count(len(warnings), 'warning')}." if warnings else ".")
+    if run.health:
+        text += f" in {count(len(run.health), 'logged step')}"
+    if run.unrecorded:
+        text += f" ({len(run.unrecorded):,} without a record here)"
+    rules = {warning.rule for _, warning in run.warnings}
+    return text + (f", {count(len(rules), 'warning')}." if rules else ".")

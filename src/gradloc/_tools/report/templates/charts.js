@@ -1,14 +1,19 @@
-// The page's three charts. Their labels arrive escaped for plotly, which reads tags in them.
+// The page's charts. Their labels arrive escaped for plotly, which reads tags in them.
 "use strict";
 
 const charts = (() => {
+  const NORM = "gradloc/grad_norm";
   const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
   const column = (points, key) => points.map((point) => point[key]);
+  const extent = (values) => values.reduce(([low, high], v) => [Math.min(low, v), Math.max(high, v)], [Infinity, -Infinity]);
+  const known = (values) => values.filter((value) => value !== null);
+  const axis = (own) => ({ gridcolor: colour("line"), linecolor: colour("line"), zeroline: false, ...own });
+  const yAxis = (own) => axis({ exponentformat: "e", fixedrange: true, ...own });
+  let normScale = null;
 
-  function draw(element, traces, { xaxis, yaxis, ...rest }) {
-    const axis = { gridcolor: colour("line"), linecolor: colour("line"), zeroline: false, automargin: true };
+  function draw(element, traces, { xaxis, ...rest }) {
     const layout = {
-      margin: { l: 44, r: 10, t: 26, b: 24 },
+      margin: { l: 52, r: 12, t: 26, b: 36 },
       paper_bgcolor: "transparent",
       plot_bgcolor: "transparent",
       font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: colour("muted") },
@@ -16,114 +21,215 @@ const charts = (() => {
       hovermode: "closest",
       showlegend: true,
       legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
-      xaxis: { ...axis, showgrid: false, ...xaxis },
-      yaxis: { ...axis, exponentformat: "e", fixedrange: true, ...yaxis },
-      // Things with no finite height stand along the top or the bottom, on this hidden axis.
-      yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
+      xaxis: axis({ showgrid: false, ...xaxis }),
       ...rest,
     };
     const filled = traces.filter((trace) => trace.y.some((y) => y !== null));
+    const named = new Set();
+    for (const trace of filled) {
+      trace.legendgroup = trace.name;
+      trace.showlegend ??= !named.has(trace.name);
+      if (trace.showlegend) named.add(trace.name);
+    }
     return Plotly.react(element, filled, layout, { displayModeBar: false, responsive: true, showTips: false });
   }
 
-  // A logarithmic axis with room at both ends, and round ticks however few powers of ten it spans.
-  function logAxis(values, above) {
-    const logs = values.filter((value) => value !== null).map(Math.log10);
-    if (!logs.length) return { type: "log", range: [0, 1], visible: false };
-    const low = logs.reduce((a, b) => Math.min(a, b));
-    const high = logs.reduce((a, b) => Math.max(a, b));
+  // A scale gives an axis, where a value is drawn on it, and the height of what is not finite.
+  // A logarithmic one has no zero, so zeros get a line of their own below the rest.
+  function logScale(values, withBad) {
+    const logs = known(values).filter((value) => value > 0).map(Math.log10);
+    const [low, high] = logs.length ? extent(logs) : [0, 0];
     const span = Math.max(high - low, 0.7);
-    const tickvals = [];
-    const ticktext = [];
-    for (let power = Math.floor(low) - 1; power <= low + 1.3 * span; power += Math.ceil(span / 5)) {
-      for (const digit of span < 1.8 ? [1, 2, 5] : [1]) {
+    const [zero, top] = [10 ** (low - 0.25 * span), 10 ** (low + 1.25 * span)];
+    const withZero = values.includes(0);
+    const ticks = [...(withZero ? [[zero, "0"]] : []), ...(withBad ? [[top, "NaN, ∞"]] : [])];
+    for (let power = Math.floor(low) - 1; logs.length && power <= low + 1.1 * span; power += Math.ceil(span / 4)) {
+      for (const digit of span < 1.6 ? [1, 2, 5] : [1]) {
         const tick = Number(`${digit}e${power}`);
-        tickvals.push(tick);
-        ticktext.push(Math.abs(power) < 4 ? String(tick) : `${digit}e${power}`);
+        const inside = Math.log10(tick) >= low - 0.1 * span && Math.log10(tick) <= low + 1.1 * span;
+        if (inside) ticks.push([tick, Math.abs(power) < 4 ? String(tick) : `${digit}e${power}`]);
       }
     }
-    return { type: "log", range: [low - 0.16 * span, low + (1 + above) * span], tickvals, ticktext };
+    const range = [low - (withZero ? 0.33 : 0.15) * span, low + (withBad ? 1.35 : 1.14) * span];
+    return {
+      axis: yAxis({ type: "log", range, tickvals: column(ticks, 0), ticktext: column(ticks, 1) }),
+      place: (value) => (value === 0 ? zero : value),
+      top,
+    };
   }
 
-  function stepAxis(steps) {
-    const span = steps[steps.length - 1] - steps[0];
-    const ticks = span < 8 ? { dtick: 1 } : {};
-    const range = span < 1 ? { range: [steps[0] - 1, steps[0] + 1.5] } : {};
-    return { title: { text: "global step", standoff: 4, font: { size: 12 } }, exponentformat: "none", ...ticks, ...range };
+  function linearScale(values, withBad) {
+    const [low, high] = known(values).length ? extent(known(values)) : [0, 0];
+    const span = high - low || Math.abs(high) || 1;
+    const range = [low - 0.1 * span, high + (withBad ? 0.3 : 0.1) * span];
+    return { axis: yAxis({ range, nticks: 4 }), place: (value) => value, top: high + 0.2 * span };
   }
 
-  function markers(name, points, marker, more = {}) {
+  function stepAxis(run) {
+    const ends = run.runs.flatMap((each) => [each.norm, ...Object.values(each.metrics)]).flatMap((curve) => [curve, curve.abandoned]);
+    const steps = [...ends.flatMap((curve) => (curve.x.length ? extent(curve.x) : [])), ...column(run.marks.spikes, "x")];
+    const [low, high] = extent([...steps, ...column(run.profiles?.all ?? [], "step"), ...known(column(run.runs, "checkpoint"))]);
+    const room = Math.max(0.015 * (high - low), 0.5);
+    const title = { text: "global step", standoff: 4, font: { size: 12 } };
+    return { title, exponentformat: "none", range: [low - room, high + room], ...(high - low < 8 ? { dtick: 1 } : {}) };
+  }
+
+  // A value with no neighbour makes no line, so it gets a dot.
+  function line(name, { x, y }, scale, style, yaxis) {
+    const alone = y.map((_, index) => (y[index - 1] ?? null) === null && (y[index + 1] ?? null) === null);
+    const dots = y.length < 40 || alone.some((each, index) => each && y[index] !== null);
+    const size = y.length < 40 ? 4 : alone.map((each) => (each ? 4 : 0));
+    return {
+      name, x, yaxis, y: y.map(scale.place), customdata: y, line: { width: 1.5, ...style },
+      mode: dots ? "lines+markers" : "lines", marker: { size, opacity: 1, line: { width: 0 } },
+      hovertemplate: "step %{x}: %{customdata}<extra>%{fullData.name}</extra>",
+    };
+  }
+
+  function markers(name, points, marker, more) {
     const [x, y, text] = ["x", "y", "text"].map((key) => column(points, key));
     return { name, x, y, text, mode: "markers", marker, hoverinfo: "text", cliponaxis: false, ...more };
   }
 
-  function warnings(data) {
-    const points = data.warnings.map((warning) => ({ ...warning, y: 0.04 }));
-    return markers("warning", points, { symbol: "triangle-up", size: 11, color: colour("warn") }, { yaxis: "y2" });
-  }
-
-  function timeline(element, data, selected) {
-    const spikes = data.spikes.map((spike, index) => ({ ...spike, index }));
-    const finite = (points) => points.filter((point) => point.y !== null);
-    const onTop = (points) => points.filter((point) => point.y === null).map((point) => ({ ...point, y: 0.95 }));
-    const unrecorded = data.unrecorded.map((point) => ({ ...point, text: "A spike without a record here" }));
-    const size = spikes.length > 200 ? 6 : 10;
-    const red = colour("spike");
-    const clickable = (name, points, symbol, yaxis) =>
-      markers(name, points, { symbol, size, color: red }, { customdata: column(points, "index"), yaxis });
-    const ring = (points, yaxis) =>
-      markers("", points.filter((point) => point.index === selected),
-        { symbol: "circle-open", size: 20, color: colour("ink"), line: { width: 1.5 } },
-        { yaxis, hoverinfo: "skip", showlegend: false });
-    const mode = data.x.length < 40 ? "lines+markers" : "lines";
-    const traces = [
-      { name: "gradient norm", x: data.x, y: data.norm, mode: "lines", hoverinfo: "skip",
-        line: { color: colour("calm"), width: 1.5 } },
-      { name: "threshold", x: data.x, y: data.threshold, mode, hoverinfo: "skip",
-        marker: { size: 3 }, line: { color: colour("muted"), width: 1.2, dash: "dash", shape: "hvh" } },
-      warnings(data),
-      markers("no record", finite(unrecorded), { symbol: "circle-open", size, color: red }),
-      markers("not finite, no record", onTop(unrecorded), { symbol: "x-open", size, color: red }, { yaxis: "y2" }),
-      clickable("spike", finite(spikes), "circle", "y"),
-      clickable("not finite", onTop(spikes), "x", "y2"),
-      ring(finite(spikes), "y"),
-      ring(onTop(spikes), "y2"),
-    ];
-    const heights = [...data.norm, ...data.threshold, ...column(spikes, "y")];
-    const yaxis = logAxis(heights, onTop([...spikes, ...unrecorded]).length ? 0.3 : 0.14);
-    return draw(element, traces, { xaxis: stepAxis(data.x), yaxis, uirevision: "kept" });
-  }
-
-  function layers(element, profile, chosen) {
-    const text = profile.names;
-    const hovertemplate = "%{text}<br>%{y}<extra></extra>";
-    const line = (name, y, shade, dash) => ({
-      name, y, text, hovertemplate, mode: text.length > 40 || dash ? "lines" : "lines+markers",
-      marker: { size: 4 }, line: { color: colour(shade), width: dash ? 1 : 2, dash },
+  // One quantity of every run. `others` are further values that the scale must hold.
+  function panel(run, curveOf, makeScale, yaxis, others = [], alsoBad = false) {
+    const curves = run.runs.map(curveOf);
+    const values = curves.flatMap((curve) => (curve ? [...curve.y, ...curve.abandoned.y] : []));
+    const scale = makeScale([...values, ...others], alsoBad || curves.some((curve) => curve?.bad.length));
+    const several = run.runs.length > 1;
+    const traces = curves.flatMap((curve, index) => {
+      if (!curve) return [];
+      const color = colour(`run${index % 6}`);
+      const bad = curve.bad.map((x) => ({ x, y: scale.top, text: `step ${x}: not finite` }));
+      return [
+        line("abandoned attempt", curve.abandoned, scale, { color: colour("faint"), dash: "dot" }, yaxis),
+        { ...line(run.runs[index].name, curve, scale, { color }, yaxis), ...(several ? {} : { showlegend: false }) },
+        markers("not finite", bad, { symbol: "x-thin", size: 6, line: { width: 1.5, color } }, { yaxis }),
+      ];
     });
-    const own = profile.own[chosen] ?? [];
-    const bad = profile.nonfinite.map((x) => ({ x, y: 0.95, text: text[x] }));
+    return { scale, traces };
+  }
+
+  // Upright lines at the onset, the last good checkpoint, and where runs part.
+  function landmarks(run) {
+    const { onset, checkpoint } = run.runs[run.main];
+    const marks = [
+      ["last good checkpoint", checkpoint, "good"],
+      ["onset", onset, "spike"],
+      ...run.partings.map((step) => ["runs part", step, "ink"]),
+    ];
+    return marks.filter(([, step]) => step !== null).map(([name, step, shade]) => ({
+      type: "line", name: `${name}: step ${step}`, showlegend: true, x0: step, x1: step, yref: "paper", y0: 0, y1: 1,
+      line: { color: colour(shade), width: 1.5, dash: shade === "spike" ? "solid" : "dash" }, layer: "below",
+    }));
+  }
+
+  function normPanel(run) {
+    const { threshold, warnings } = run.runs[run.main];
+    const spikes = run.marks.spikes.map((mark, index) => ({ ...run.spikes[index], ...mark, index }));
+    const unrecorded = run.marks.unrecorded.map((mark) => ({ ...mark, text: "A spike without a record here" }));
+    const heights = column([...spikes, ...unrecorded], "y");
+    const { scale, traces } = panel(run, (each) => each.norm, logScale, "y", [...heights, ...threshold.y], heights.includes(null));
+    const placed = (points) => points.map((point) => ({ ...point, y: scale.place(point.y) ?? scale.top }));
+    const size = spikes.length > 200 ? 5 : 9;
+    const clickable = (name, test, symbol, shade) => {
+      const points = placed(spikes.filter(test));
+      // Plotly hovers the smaller of two marks, unless both are 6 pixels or less. An outline does not count.
+      const marker = { symbol, size: 5, color: colour(shade), line: { color: colour(shade), width: size - 5 } };
+      return markers(name, points, marker, { spikes: column(points, "index") });
+    };
+    const floor = 10 ** scale.axis.range[0];
+    traces.push(
+      { ...line("threshold", threshold, scale, { color: colour("muted"), width: 1, dash: "dash" }), hoverinfo: "skip", hovertemplate: null },
+      markers("warning", warnings.map((each) => ({ ...each, y: floor })), { symbol: "triangle-up", size: 11, color: colour("warn") }),
+      markers("spike without a record", placed(unrecorded), { symbol: "circle-open", size, color: colour("spike") }),
+      clickable("abandoned spike", (spike) => spike.abandoned, "circle", "faint"),
+      clickable("spike", (spike) => !spike.abandoned, "circle", "spike"),
+    );
+    normScale = scale;
+    return { scale, traces };
+  }
+
+  // Reward, entropy, length and the norm, one above the other on one axis of steps.
+  function timeline(element, run) {
+    const shown = run.panels.filter(([key]) => key === NORM || run.runs.some((each) => each.metrics[key]));
+    const heights = shown.map(([key]) => (key === NORM ? 170 : 104));
+    const total = heights.reduce((a, b) => a + b);
+    element.style.height = `${total + (element.clientWidth < 600 ? 150 : 66)}px`;
+    const layout = { xaxis: { ...stepAxis(run), anchor: "y" }, shapes: landmarks(run), annotations: [], uirevision: "kept" };
+    let above = 0;
+    const traces = shown.flatMap(([key, name], index) => {
+      const number = key === NORM ? "" : index + 2;
+      const own = key === NORM ? normPanel(run) : panel(run, (each) => each.metrics[key], linearScale, `y${number}`);
+      const domain = [Math.max(1 - (above + heights[index]) / total, 0), 1 - (above + 24) / total];
+      above += heights[index];
+      layout[`yaxis${number}`] = { ...own.scale.axis, domain };
+      layout.annotations.push({
+        text: `<b>${name}</b>`, xref: "paper", yref: "paper", x: 0, y: domain[1], xanchor: "left", yanchor: "bottom",
+        showarrow: false, font: { color: colour("ink") },
+      });
+      return own.traces;
+    });
+    element.ringed = undefined;
+    return draw(element, traces, layout);
+  }
+
+  // Circles the open spike. An annotation moves without the curves being drawn again.
+  function ring(element, run, index) {
+    if (element.ringed === index) return;
+    element.ringed = index;
+    const titles = element.layout.annotations.filter(({ name }) => name !== "ring");
+    const mark = run.marks.spikes[index];
+    const rings = !mark ? [] : [{
+      name: "ring", text: "◯", x: mark.x, y: Math.log10(normScale.place(mark.y) ?? normScale.top), showarrow: false,
+      font: { size: 20, color: colour("ink") },
+    }];
+    return Plotly.relayout(element, { annotations: [...titles, ...rings] });
+  }
+
+  function metric(element, run, key) {
+    const { scale, traces } = panel(run, (each) => each.metrics[key], linearScale, "y");
+    return draw(element, traces, { xaxis: stepAxis(run), yaxis: scale.axis, shapes: landmarks(run) });
+  }
+
+  // The shares of one facet's largest labels. A profile that does not list a label leaves a gap.
+  function shares(element, run, facet, step) {
+    const profiles = run.profiles.all;
+    const sizes = new Map();
+    for (const [label, share] of profiles.flatMap(({ facets }) => facets[facet] ?? [])) {
+      sizes.set(label, (sizes.get(label) ?? 0) + Math.abs(share));
+    }
+    const labels = [...sizes.keys()].sort((a, b) => sizes.get(b) - sizes.get(a)).slice(0, 6);
+    const traces = labels.map((label, index) => ({
+      name: run.profiles.labels[label], x: column(profiles, "step"), mode: "lines+markers", marker: { size: 4 },
+      y: profiles.map(({ facets }) => facets[facet]?.find(([own]) => own === label)?.[1] ?? null),
+      line: { color: colour(`run${index}`), width: 1.5 }, hovertemplate: "step %{x}: %{y:.1%}<extra>%{fullData.name}</extra>",
+    }));
+    const chosen = { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, layer: "below", line: { color: colour("line"), width: 8 } };
+    const yaxis = yAxis({ tickformat: ".0%", zeroline: true, zerolinecolor: colour("faint") });
+    return draw(element, traces, { xaxis: stepAxis(run), yaxis, shapes: [chosen, ...landmarks(run)] });
+  }
+
+  function layers(element, profile, place) {
+    const text = profile.names;
+    const own = profile.own[place] ?? [];
+    const scale = logScale([...profile.spike, ...own, ...profile.healthy], profile.nonfinite.length > 0);
+    const curve = (name, y, shade, dash) => ({
+      ...line(name, { x: text.map((_, index) => index), y }, scale, { color: colour(shade), width: dash ? 1 : 2, dash }),
+      text, hovertemplate: "%{text}<br>%{customdata}<extra></extra>",
+    });
+    const bad = profile.nonfinite.map((x) => ({ x, y: scale.top, text: text[x] }));
     const traces = [
-      line("spike", profile.spike, "spike"),
-      line("blamed alone", own, "ink", "dot"),
-      line(profile.healthyName, profile.healthy, "calm"),
-      markers("not finite", bad, { symbol: "x", size: 7, color: colour("spike") }, { yaxis: "y2" }),
+      curve("spike", profile.spike, "spike"),
+      curve("blamed alone", own, "ink", "dot"),
+      curve(profile.healthyName, profile.healthy, "calm"),
+      markers("not finite", bad, { symbol: "x", size: 7, color: colour("spike") }),
     ];
     const every = Math.ceil(text.length / Math.max(2, Math.floor(element.clientWidth / 110)));
     const tickvals = text.map((_, index) => index).filter((index) => index % every === 0);
     const ticktext = tickvals.map((index) => text[index].split(".").slice(-2).join(".").replace(/^model\./, ""));
-    const yaxis = logAxis([...profile.spike, ...own, ...profile.healthy], bad.length ? 0.3 : 0.1);
-    return draw(element, traces, { xaxis: { tickvals, ticktext, tickangle: 0, fixedrange: true }, yaxis });
+    return draw(element, traces, { xaxis: { tickvals, ticktext, tickangle: 0, fixedrange: true, automargin: true }, yaxis: scale.axis });
   }
 
-  function metric(element, data, name) {
-    const trace = {
-      x: data.steps, y: data.metrics[name], mode: data.steps.length > 100 ? "lines" : "lines+markers",
-      marker: { size: 4 }, line: { color: colour("calm"), width: 1.5 },
-      hovertemplate: "step %{x}: %{y}<extra></extra>",
-    };
-    return draw(element, [trace, warnings(data)], { xaxis: stepAxis(data.steps), showlegend: false });
-  }
-
-  return { timeline, layers, metric };
+  return { timeline, ring, metric, shares, layers };
 })();

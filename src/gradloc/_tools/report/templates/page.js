@@ -1,144 +1,111 @@
-// Opens one spike at a time. Its view was escaped when the page was written; tokens are only ever set as text.
+// Draws the page from its address, at first and after every change.
 "use strict";
 
-(() => {
-  const byId = (id) => document.getElementById(id);
-  const all = (selector, root = document) => [...root.querySelectorAll(selector)];
-  const stored = (name) => JSON.parse(byId(`data-${name}`).textContent);
-  const run = stored("timeline");
-  const links = all("#spikes a");
-  const view = byId("spike");
-  let selected = null;
-  let chosen = 0;
-  let data = null;
+(async () => {
+  const run = await unpack("run").json();
+  const drawn = new Map();
+  let turn = 0;
 
-  function make(tag, text, className = "") {
-    return Object.assign(document.createElement(tag), { textContent: text, className });
+  // Runs `draw` unless this part of the page shows `choice` already.
+  function update(part, choice, draw) {
+    if (drawn.get(part) !== choice) draw();
+    drawn.set(part, choice);
   }
 
-  function fillResponse(box) {
-    const row = data.rows[box.dataset.row];
-    const focus = Number(box.dataset.focus);
-    const content = document.createDocumentFragment();
-    const gap = (count) => count && content.append(make("div", `${count.toLocaleString("en")} tokens left out`, "gap"));
-    let next = 0;
-    let target = null;
-    for (const { start, tokens, shades } of row.parts) {
-      gap(start - next);
-      tokens.forEach((token, offset) => {
-        const position = start + offset;
-        const marks = row.marks.filter(([from, to]) => from <= position && position < to);
-        const element = make(marks.length ? "mark" : "span", token);
-        if (marks.length && token.trim() === "") element.textContent = token.replaceAll(" ", "␣");
-        // A response can end in the middle of a character.
-        if (token === "" && marks.some(([, to]) => position === to - 1)) element.textContent = "\ufffd";
-        if (marks.some(([from]) => from === focus)) element.className = "focus";
-        if (shades[offset]) element.style.setProperty("--shade", shades[offset] / 100);
-        element.title = `position ${position}`;
-        if (position === focus) target = element;
-        content.append(element);
-      });
-      next = start + tokens.length;
+  // Sets a menu to the address's choice, or to its default if it has no such option.
+  function choose(id, wanted, otherwise) {
+    const menu = byId(id);
+    menu.value = [...menu.options].some(({ value }) => value === wanted) ? wanted : otherwise;
+    return menu.value;
+  }
+
+  function drawRun(state) {
+    if (byId("metric")) {
+      const key = choose("metric", state.metric, byId("metric").options[0].value);
+      const meaning = run.metrics[key][1];
+      byId("metric-meaning").textContent = `${key}${meaning && `: ${meaning}`}`;
+      update("metric", key, () => charts.metric(byId("metric-chart"), run, key));
     }
-    gap(row.length - next);
-    box.replaceChildren(content);
-    if (target) box.scrollTop = target.offsetTop - box.clientHeight / 2 + 12;
+    if (!run.profiles) return;
+    const step = Number(choose("profile-step", state.profile, run.profiles.step));
+    const profile = run.profiles.all.find((each) => each.step === step);
+    update("profile", step, () => profileView.draw(byId("profile").querySelector(".profile"), profile, run.facets));
+    if (!byId("facet")) return;
+    const facet = choose("facet", state.facet, run.profiles.facet);
+    update("facet", `${facet} ${step}`, () => charts.shares(byId("profile-chart"), run, facet, step));
   }
 
-  function choose(index) {
-    chosen = index;
-    all(".choices button", view).forEach((button, i) => button.setAttribute("aria-pressed", i === index));
-    const sections = all(".blamed", view);
-    sections.forEach((section, i) => (section.hidden = i !== index));
-    const box = sections[index]?.querySelector(".response");
-    if (box) fillResponse(box);
-    if (data.layers) charts.layers(byId("layers"), data.layers, index);
-  }
-
-  function open(index) {
-    if (index === selected) return;
-    links[selected]?.removeAttribute("aria-current");
-    selected = index;
-    links[index].setAttribute("aria-current", "true");
-    if (byId("layers")) Plotly.purge(byId("layers"));
-    view.innerHTML = byId(`view-${index}`).textContent;
-    data = stored(index);
-    all(".choices button", view).forEach((button, i) => button.addEventListener("click", () => choose(i)));
-    all(".copy", view).forEach((button) => button.addEventListener("click", () => copy(button)));
-    choose(0);
-    charts.timeline(byId("timeline"), run, selected);
-    const list = byId("spikes");
-    const top = links[index].offsetTop;
-    if (top < list.scrollTop || top + links[index].offsetHeight > list.scrollTop + list.clientHeight) {
-      list.scrollTop = top - list.clientHeight / 3;
+  // `sight` is where in the window to bring the spike's token: "center", "nearest", or nowhere.
+  async function draw(sight) {
+    const mine = ++turn;
+    const state = address.read();
+    const choice = run.spikes.length ? spikeList.select(run, state) : {};
+    const content = choice.opened === undefined ? null : await spikeView.load(run, choice.opened);
+    if (mine !== turn) return;
+    if (byId("timeline")) {
+      update("timeline", true, () => charts.timeline(byId("timeline"), run));
+      charts.ring(byId("timeline"), run, choice.opened);
     }
+    drawRun(state);
+    if (!run.spikes.length) return;
+    spikeList.draw(run, state, choice);
+    if (!content) return spikeView.showNone();
+    const token = spikeView.show(run, choice.opened, content, choice.place);
+    const step = String(run.spikes[choice.opened].address.step);
+    byId("absent").hidden = (state.step ?? step) === step;
+    byId("absent").textContent = `No spike of step ${state.step} is listed here. This one is of step ${step}.`;
+    if (sight) token.scrollIntoView({ block: sight });
+  }
+
+  function go(changes, sight) {
+    const next = address.with(changes);
+    if (next !== location.hash) history.pushState(null, "", next);
+    return draw(sight);
   }
 
   async function copy(button) {
     const code = button.previousElementSibling;
+    all(".copy").forEach((each) => (each.textContent = "Copy"));
     try {
       await navigator.clipboard.writeText(code.textContent);
       button.textContent = "Copied";
     } catch {
       // Browsers offer no clipboard to a page served over plain HTTP.
       getSelection().selectAllChildren(code);
-      button.textContent = "Selected";
+      button.textContent = "Selected: copy it yourself";
     }
+    setTimeout(() => (button.textContent = "Copy"), 3000);
   }
 
-  function go(index) {
-    location.hash = `spike-${index + 1}`;
-    open(index);
+  async function download(name) {
+    const file = new Blob([await unpack(`table-${name}`).arrayBuffer()], { type: "text/csv" });
+    Object.assign(make("a"), { href: URL.createObjectURL(file), download: `${name}.csv` }).click();
   }
 
-  function move(direction) {
-    let index = selected + direction;
-    while (links[index]?.hidden) index += direction;
-    if (links[index]) go(index);
+  if (byId("facet")) {
+    const keys = new Set(run.profiles.all.flatMap(({ facets }) => Object.keys(facets)));
+    keys.forEach((key) => byId("facet").add(new Option(run.facets[key]?.[0] ?? key, key)));
   }
+  const linked = address.read().step !== undefined;
+  history.scrollRestoration = linked ? "manual" : "auto";
+  await draw(linked && "center");
 
-  function filter(button) {
-    const kept = button && new Set(button.dataset.spikes.split(",").map(Number));
-    links.forEach((link, index) => (link.hidden = Boolean(kept) && !kept.has(index)));
-    byId("filter").hidden = !kept;
-    if (!kept) return;
-    byId("filter").textContent = `${kept.size} with ${button.querySelector("code").textContent} · show all`;
-    go([...kept][0]);
-    view.parentElement.scrollIntoView();
+  if (run.spikes.length) spikeList.listen(run, go);
+  for (const [id, name] of [["metric", "metric"], ["facet", "facet"], ["profile-step", "profile"]]) {
+    byId(id)?.addEventListener("change", ({ target }) => go({ [name]: target.value }));
   }
-
-  function followAddress() {
-    const index = Number(location.hash.replace("#spike-", "")) - 1;
-    open(links[index] ? index : 0);
-  }
-
-  function drawRun() {
-    if (byId("timeline")) charts.timeline(byId("timeline"), run, selected);
-    if (byId("metric")) charts.metric(byId("metric-chart"), run, byId("metric").value);
-  }
-
-  if (links.length) {
-    followAddress();
-    addEventListener("hashchange", followAddress);
-    byId("timeline").on("plotly_click", ({ points }) => {
-      if (points[0].customdata === undefined) return;
-      go(points[0].customdata);
-      view.querySelector(".summary").scrollIntoView({ block: "nearest" });
-    });
-    byId("previous").addEventListener("click", () => move(-1));
-    byId("next").addEventListener("click", () => move(1));
-    byId("filter").addEventListener("click", () => filter(null));
-    all("#recurring button").forEach((button) => button.addEventListener("click", () => filter(button)));
-    addEventListener("keydown", (event) => {
-      const direction = { j: 1, k: -1 }[event.key];
-      if (direction && !event.ctrlKey && !event.metaKey && event.target.tagName !== "SELECT") move(direction);
-    });
-  }
-  drawRun();
-  byId("metric")?.addEventListener("change", drawRun);
+  byId("profile-chart")?.on("plotly_click", ({ points }) => go({ profile: points[0].x }));
+  addEventListener("click", ({ target }) => {
+    if (target.matches(".copy")) copy(target);
+    if (target.matches("[data-table]")) download(target.dataset.table);
+  });
+  addEventListener("hashchange", ({ oldURL, newURL }) => {
+    const spikeIn = (url) => ["step", "epoch", "mini", "repeat", "item"].map((key) => new URLSearchParams(url.split("#")[1]).get(key)).join();
+    draw(address.read().step !== undefined && spikeIn(oldURL) !== spikeIn(newURL) && "center");
+  });
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
-    drawRun();
-    if (data) choose(chosen);
+    drawn.clear();
+    draw();
   });
   document.body.dataset.ready = "true";
 })();

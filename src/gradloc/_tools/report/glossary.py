@@ -1,0 +1,169 @@
+"""Plain names for what GradLoc measures, and what each term means."""
+
+REWARD, ENTROPY = "gradloc/health/reward", "gradloc/health/entropy"
+LENGTH, NORM = "gradloc/health/response_length", "gradloc/grad_norm"
+MAIN_METRICS = (REWARD, ENTROPY, LENGTH, NORM)
+
+_RATIO = "the trainer's probability of a token over the rollout engine's"
+_GAP = "the trainer's log-prob minus the rollout engine's"
+_METRICS = {
+    "health/reward": ("Reward", "the mean over the step's responses"),
+    "health/entropy": ("Entropy", "how undecided the policy is about its next token"),
+    "health/response_length": ("Response length", "the mean, in tokens"),
+    "grad_norm": ("Gradient norm", "the size of the whole gradient, before clipping or any remedy"),
+    "discrepancy/std": ("Trainer against rollout: spread", f"the standard deviation of {_RATIO}"),
+    "discrepancy/rare_std": ("Trainer against rollout: spread on rare tokens", f"the standard deviation of {_RATIO}"),
+    "discrepancy/rare_mean": ("Trainer against rollout: mean on rare tokens", f"the mean of {_RATIO}; 1 is right"),
+    "discrepancy/covariance": ("Trainer against rollout: bias", "how far their disagreement follows the advantage"),
+    "discrepancy/growth": ("Trainer against rollout: growth", "their spread over that at the start of the run"),
+    "health/zero_variance_share": ("Prompts with no signal", "the part of the prompts whose rewards are all equal"),
+    "health/clipped_share": ("Clipped updates", "the part of the updates whose norm was over the clip limit"),
+    "health/extreme_ratio_share": ("Extreme policy ratios", "the part of the tokens whose probability moved fivefold"),
+    "health/extreme_advantage_share": ("Extreme advantages", "the part of the tokens with an advantage beyond 20"),
+    "health/advantage_size": ("Advantage size", "the mean absolute advantage"),
+    "health/truncated_share": ("Truncated responses", "the part of the responses that reached the length limit"),
+    "health/nonfinite_old_log_probs": ("Old log-probs that are not finite", "a count of tokens"),
+    "health/reward_std": ("Reward spread", "the standard deviation over the step's responses"),
+    "health/entropy_coefficient": ("Entropy coefficient", "the weight of the entropy bonus, as read from the gradient"),
+    "pipeline/gap": ("Log-prob gap", f"the root mean square of {_GAP}"),
+    "pipeline/gap_one_sided": (
+        "Log-prob gap: direction",
+        "-1 if the rollout engine's log-prob is always the higher, as after top-p or top-k; 0 if neither is",
+    ),
+    "pipeline/gap_bend": (
+        "Log-prob gap: link to probability",
+        f"the correlation of {_GAP} with the log-prob; far from 0 if their temperatures differ",
+    ),
+    "pipeline/gap_with_advantage": (
+        "Log-prob gap: link to advantage",
+        f"the correlation of {_GAP} with the advantage; above 0 if the engine's weights are stale",
+    ),
+    "pipeline/gap_when_shifted": (
+        "Log-prob gap after a shift",
+        "the gap with one side moved by a position, over the gap as it is; under 1 if they are misaligned",
+    ),
+    "pipeline/pass_gap": (
+        "Training pass against scoring pass",
+        "the root mean square difference of their log-probs before any update; 0 is right",
+    ),
+    "pipeline/unsampled_share": ("Tokens too unlikely to be sampled", "their part of the tokens in the loss"),
+    "pipeline/filler_share": ("Tokens with a placeholder log-prob", "their part of the tokens in the loss"),
+    "pipeline/advantage_agreement": ("Advantage against reward", "their correlation; near 1 is right"),
+    "pipeline/padding_signal": (
+        "Gradient at padding",
+        "the part of the embedding's signal that is at masked positions",
+    ),
+    "pipeline/loudest_rank": ("Rank with the largest gradient", "for what its tokens lead one to expect"),
+    "pipeline/loudest_rank_gain": (
+        "Largest rank against the others",
+        "its gradient over their median; near 1 is right",
+    ),
+    "pipeline/precision_bits": ("Precision", "the bits of the numbers that the forward pass computes in"),
+    "update/policy_shift": (
+        "Policy shift within a batch",
+        "the root mean square change of the log-probs by its updates",
+    ),
+    "update/estimated_kl": ("Size of the last update", "the KL divergence that it caused, estimated from the weights"),
+    "norm_rise": ("Rise of the gradient norm", "its present level over the lowest that the run has had"),
+    "ordinary": ("Steps judged ordinary", "optimizer steps that were looked at, and are no alarm"),
+    "threshold": ("Limit for one token", "grad_norm_threshold, as set or as learnt"),
+    "norm_threshold": ("Threshold", "the gradient norm above which a step is a spike"),
+    "spikes": ("Spikes", "optimizer steps over the threshold, in each global step"),
+    "spikes_total": ("Spikes so far", "optimizer steps over the threshold since the run began"),
+    "nonfinite": ("Steps that were not finite", "optimizer steps with a NaN or infinite gradient"),
+    "backed_off": ("Spikes not searched", "they came too often for the time that searches may take"),
+    "probes": ("Probe passes", "extra forward and backward passes that searches took"),
+    "replay_passes": ("Replay passes", "extra passes that rebuilt a gradient"),
+    "sweep_passes": ("Sweep passes", "extra forward passes that measured every token's share"),
+    "search_seconds": ("Search time", "seconds spent on searches, remedies and records"),
+    "culprits": ("Culprits", "tokens that a probe blamed"),
+    "dropped": ("Updates without their culprits", "optimizer steps that on_spike=drop changed"),
+    "skipped": ("Skipped updates", "optimizer steps that were not applied"),
+    "stopped": ("Stops", "optimizer steps that ended the run"),
+    "clipped_layers": ("Clipped layers", "layers that LayerClip scaled down"),
+    "profile/total": ("Sum of all shares", "near 1 when the sweep is sound"),
+    "profile/largest_token": ("Share of the largest token", "its part of the gradient"),
+    "profile/largest_16_tokens": ("Share of the 16 largest tokens", "their part of the gradient"),
+}
+_GAINS = {
+    "gain": ("Gain of an update", "the estimated change in the log-odds of a right answer"),
+    "first_order": ("Gain from the direction", "the part of an update's gain that grows with the step"),
+    "second_order": ("Gain from the curvature", "the part of an update's gain that grows with the step's square"),
+    "root": ("Longest useful step", "the multiple of the step at which its gain is zero; under 1 is too long"),
+    "prompts": ("Prompts behind the gain", "how many prompts the estimate rests on"),
+}
+_ROWS = {"held_out": "rows not yet trained on", "in_sample": "rows just trained on"}
+
+EVIDENCE = {
+    "step_size": "update/estimated_kl",
+    "no_signal": "health/zero_variance_share",
+    "advantage_mismatch": "pipeline/advantage_agreement",
+    "temperature_mismatch": "pipeline/gap_bend",
+    "truncated_sampling": "pipeline/gap_one_sided",
+    "misaligned_log_probs": "pipeline/gap_when_shifted",
+    "stale_rollout": "pipeline/gap",
+    "engine_mismatch": "pipeline/gap",
+    "unsampled_tokens": "pipeline/unsampled_share",
+    "pass_mismatch": "pipeline/pass_gap",
+    "padding": "pipeline/padding_signal",
+    "one_rank": "pipeline/loudest_rank_gain",
+    "entropy_bonus": "health/entropy_coefficient",
+    "nonfinite": "nonfinite",
+}
+"""For a run's cause, the metric in which it shows."""
+
+FACETS = {
+    "term": ("Loss term", "the part of the loss that the gradient comes from"),
+    "advantage_sign": ("Advantage", "whether the response is pushed up or down"),
+    "probability": ("Probability", "what the trainer gives the token"),
+    "rollout_ratio": ("Rollout ratio", _RATIO),
+    "policy_ratio": ("Policy ratio", "the token's probability now, over that before this batch's updates"),
+    "position": ("Position", "in the response, from 0"),
+    "token": ("Token", "summed over all its places"),
+    "sample": ("Sample", "its id or index in the data set"),
+    "data_source": ("Data source", "the file or data set that the prompt is from"),
+    "truncated": ("Truncated", "whether the response reached the length limit"),
+    "routing": ("Routing", "whether the trainer chose the same experts as the rollout engine"),
+    "rank": ("Rank", "the data-parallel rank that held the row"),
+}
+VERDICTS = {
+    "tokens": "a few tokens hold the spike",
+    "sequence": "whole responses hold the spike",
+    "input": "the gradient explodes on its way back, at an input token",
+    "diffuse": "the spike is spread over the batch",
+    "unattributed": "the search did not run, or gave no answer",
+}
+FACTORS = {
+    "advantage": "how much better the response scored than its group",
+    "policy ratio": "probability now, over that before this batch's updates",
+    "importance weight": "the correction for the rollout engine's probability",
+    "aggregation weight": "the token's weight in the mean loss",
+    "KL or entropy": "the pull of those terms of the loss",
+    "Jacobian": "the model's own gradient for the token",
+}
+TABLES = {
+    "samples": "each blamed sample, by your own id; gradloc prepare-data --exclude takes it",
+    "recurring": "each thing that appears in two or more spikes",
+    "culprits": "each blamed token, input and response",
+    "profiles": "each share of each profile",
+    "metrics": "each logged step",
+}
+
+
+def metric(key: str) -> tuple[str, str]:
+    """A metric's plain name and its meaning. One that this release does not know is named after its key."""
+    short = key.removeprefix("gradloc/")
+    group, _, rest = short.partition("/")
+    facet, _, label = rest.partition("/")
+    if short in _METRICS:
+        return _METRICS[short]
+    if group in _ROWS and rest in _GAINS:
+        return f"{_GAINS[rest][0]}, on {_ROWS[group]}", _GAINS[rest][1]
+    if group == "profile" and label:
+        return f"Share by {facet.replace('_', ' ')}: {label}", "the part of the gradient that these tokens hold"
+    plain = short.removeprefix("health/").replace("_", " ").replace("/", ": ")
+    return plain[:1].upper() + plain[1:], ""
+
+
+def facet(key: str) -> tuple[str, str]:
+    return FACETS.get(key, (key.replace("_", " "), ""))

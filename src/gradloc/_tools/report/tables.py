@@ -1,0 +1,150 @@
+"""A run as flat tables, for `gradloc export` and the page's downloads."""
+
+import csv
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+from gradloc._record import Blamed, Culprit, OfOneStep, Token
+from gradloc._tools.data import cells
+from gradloc._tools.report import patterns, words
+from gradloc._tools.report.load import Run, Spike
+
+CSV_ENCODING = "utf-8-sig"  # Without the mark, Excel reads a CSV file in the local code page.
+
+_WHEN = {"global_step": int, "epoch": int, "mini_batch": int, "abandoned": bool}
+_SAMPLE = {"data_source": str, "id": str, "index": int, "uid": str}
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Table:
+    """The columns with their types, and the rows, which can be read once. A row may lack a column."""
+
+    columns: dict[str, type]
+    rows: Iterable[Row]
+
+
+def culprits(run: Run) -> Table:
+    """Each token, input and whole response that a spike blames."""
+    columns = _WHEN | {"grad_norm": float, "verdict": str, "kind": str, "cause": str} | _SAMPLE
+    columns |= {"rank": int, "row": int, "position": int, "token_id": int, "token_text": str}
+    columns |= {"share": float, "joint_share": float, "token_grad_norm": float}
+    columns |= dict.fromkeys(("text_before", "text_after", "explanation", "file"), str)
+    return Table(columns, (_culprit(spike, item) for spike in run.listed for item in spike.record.blamed))
+
+
+def samples(run: Run) -> Table:
+    """Each sample that was blamed, the most often blamed first."""
+    found: dict[tuple[Any, ...], list[tuple[Spike, Blamed]]] = defaultdict(list)
+    for spike in run.spikes:
+        for item in () if spike.ordinary else spike.record.blamed:
+            if known := patterns.identity(item):
+                found[tuple(_sample(known).values())].append((spike, item))
+    rows = []
+    for key, blamed in found.items():
+        steps = [spike.record.global_step for spike, _ in blamed]
+        shares = [_own_share(item, spike) for spike, item in blamed]
+        row: Row = dict(zip(_SAMPLE, key, strict=True))
+        row["spikes"] = len({spike.file for spike, _ in blamed if not spike.abandoned})
+        row["abandoned_spikes"] = len({spike.file for spike, _ in blamed if spike.abandoned})
+        row |= {"first_step": min(steps), "last_step": max(steps)}
+        row["largest_share"] = max((each for each in shares if each is not None and math.isfinite(each)), default=None)
+        row["causes"] = " ".join(dict.fromkeys(item.cause for _, item in blamed if item.cause))
+        rows.append(row)
+    counts = dict.fromkeys(("spikes", "abandoned_spikes", "first_step", "last_step"), int)
+    columns = _SAMPLE | counts | {"largest_share": float, "causes": str}
+    return Table(columns, sorted(rows, key=lambda row: (-row["spikes"], -row["abandoned_spikes"])))
+
+
+def metrics(run: Run) -> Table:
+    """Each line of the health log, with a column for each metric."""
+    lines = [(line, True) for rollback in run.rollbacks for line in rollback.abandoned]
+    lines = sorted(lines + [(line, False) for line in run.health], key=lambda pair: pair[0].global_step)
+    names = sorted(set[str]().union(*(line.metrics for line, _ in lines)))
+    rows = (
+        {**line.metrics, "global_step": line.global_step, "abandoned": undone, "time": line.time}
+        for line, undone in lines
+    )
+    return Table({"global_step": int, "abandoned": bool, "time": str} | dict.fromkeys(names, float), rows)
+
+
+def profiles(run: Run) -> Table:
+    """Each label of each facet, in the profiles of ordinary steps and of spikes."""
+
+    def rows() -> Iterator[Row]:
+        stored = [(each.record, each.abandoned, False) for each in run.profiles]
+        stored += [(each.record, each.abandoned, not each.ordinary) for each in run.spikes]
+        for record, undone, spike in sorted(stored, key=lambda each: each[0].update):
+            if profile := record.profile:
+                common = _when(record, undone) | {"spike": spike, "of": profile.of}
+                for facet, labels in profile.facets.items():
+                    yield from (common | {"facet": facet} | vars(each) for each in labels)
+
+    columns = _WHEN | {"spike": bool, "of": str, "facet": str, "label": str, "share": float, "token_share": float}
+    return Table(columns, rows())
+
+
+def recurring(run: Run) -> Table:
+    """Each token, sample, layer, rank and cause that appears in two or more spikes."""
+    rows = []
+    for title, entries in patterns.recurring(run.spikes).items():
+        for entry in entries:
+            steps = [run.spikes[index].record.global_step for index in entry.places]
+            row = {"kind": title.lower()[:-1], "label": entry.label, "spikes": len(steps)}
+            rows.append(row | {"first_step": steps[0], "last_step": steps[-1]})
+    return Table({"kind": str, "label": str, "spikes": int, "first_step": int, "last_step": int}, rows)
+
+
+TABLES: dict[str, Callable[[Run], Table]] = {
+    make.__name__: make for make in (samples, recurring, culprits, profiles, metrics)
+}
+
+
+def write_csv(table: Table, file: TextIO) -> int:
+    """Returns the number of rows. Text is written so that a spreadsheet shows it, and does not run or convert it."""
+    writer, written = csv.writer(file), 0
+    writer.writerow(map(_as_text, table.columns))
+    for row in table.rows:
+        writer.writerow([_as_text(cell) if type(cell) is str else cell for cell in map(row.get, table.columns)])
+        written += 1
+    return written
+
+
+def _as_text(text: str) -> str:
+    return cells.marked(words.safe(text))
+
+
+def _when(record: OfOneStep, abandoned: bool) -> Row:
+    return dict(zip(_WHEN, (*record.update, abandoned), strict=True))
+
+
+def _sample(sample: dict[str, Any]) -> Row:
+    """A host may give any value under any of these names. An index that is no whole number serves as an id."""
+    row: Row = {key: None if sample.get(key) is None else str(sample[key]) for key in _SAMPLE}
+    if row["index"] is not None and re.fullmatch(r"\d{1,18}", row["index"]):
+        return row | {"index": int(row["index"])}
+    return row | {"index": None, "id": row["id"] or row["index"]}
+
+
+def _own_share(item: Blamed, spike: Spike) -> float | None:
+    return item.share if words.shared_by(item, spike.record) == 1 else None
+
+
+def _culprit(spike: Spike, item: Blamed) -> Row:
+    record, share = spike.record, _own_share(item, spike)
+    row = _when(record, spike.abandoned) | _sample(item.sample or {})
+    row |= {"grad_norm": record.grad_norm, "verdict": record.verdict, "file": spike.file.name}
+    row |= {"kind": "sequence", "cause": item.cause, "explanation": item.explanation}
+    row |= {"rank": item.rank, "row": item.row, "share": share, "joint_share": item.share if share is None else None}
+    if isinstance(item, Token):
+        row |= {"kind": "input", "position": item.position, "token_id": item.token_id, "token_text": item.token_text}
+        if item.context:
+            row |= {"text_before": item.context.before, "text_after": item.context.after}
+    if isinstance(item, Culprit):
+        row |= {"kind": "padding" if item.padding else "token", "token_grad_norm": item.token_grad_norm}
+    return row
