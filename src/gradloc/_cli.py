@@ -10,9 +10,10 @@ from gradloc._version import __version__
 # Each module has `main(argv) -> int`.
 _COMMANDS = {
     "explain": ("gradloc._tools.report.explain", "say how a run stands, why, and what to change"),
-    "show": ("gradloc._tools.report.show", "list a run's spikes in the terminal"),
-    "report": ("gradloc._tools.report.page", "write a run's spikes to one HTML page"),
+    "show": ("gradloc._tools.report.show", "show how a run went, and its spikes, in the terminal"),
+    "report": ("gradloc._tools.report.page", "write how a run went, or how several compare, to one HTML page"),
     "replay": ("gradloc._tools.replay.command", "run a spike's blamed rows again on one device"),
+    "export": ("gradloc._tools.report.export", "write a table of a run as CSV or parquet"),
     "apply": ("gradloc._tools.patching.command", "apply the patch to verl 0.7.0"),
     "prepare-data": ("gradloc._tools.data.command", "turn questions and answers into verl's data files"),
     "launch": ("gradloc._tools.launch.command", "check a GRPO run on patched verl, and start it"),

@@ -1,0 +1,76 @@
+"""`gradloc export`: one table of a run, as CSV or parquet."""
+
+import tempfile
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from gradloc._text import printable
+from gradloc._tools.report import command, tables, words
+from gradloc._tools.report.load import Unreadable, load
+
+_BATCH = 20_000
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = command.parser_for("export", "Write one table of a run as CSV or parquet.")
+    parser.add_argument("--table", required=True, choices=list(tables.TABLES), help="which table")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="a .csv or .parquet file (default: TABLE.csv)")
+    arguments = parser.parse_args(argv)
+    output: Path = (arguments.output or Path(f"{arguments.table}.csv")).expanduser()
+    command.tolerate_any_encoding()
+    write = {".csv": _write_csv, ".parquet": _write_parquet}.get(output.suffix.lower())
+    if command.refuse_own_data(output, [arguments.path], f"{arguments.table}.csv"):
+        return command.BAD_INPUT
+    if write is None:
+        command.complain(f"--output {output} does not say which format to write. End its name with .csv or .parquet.")
+        return command.BAD_INPUT
+    try:
+        run = load(arguments.path)
+        if run.is_empty:
+            command.name_skipped(run.skipped)
+            raise Unreadable(words.summary(run))
+        output.parent.mkdir(parents=True, exist_ok=True)
+        # An earlier file of this name stays whole until the new one is.
+        with tempfile.TemporaryDirectory(prefix=".gradloc-", dir=output.parent) as scratch:
+            rows = write(tables.TABLES[arguments.table](run), Path(scratch, output.name))
+            Path(scratch, output.name).replace(output)
+    except Unreadable as error:
+        command.complain(str(error))
+    except ImportError:
+        command.complain("Parquet needs pyarrow. Run `pip install pyarrow`, or give --output a .csv file.")
+    except OSError as error:
+        command.complain(f"Cannot write {output}: {error.strerror}. Give --output a file in a writable folder.")
+    else:
+        command.name_skipped(run.skipped)
+        print(printable(f"Wrote {words.count(rows, 'row')} to {output}"))
+        if arguments.table == "samples" and not rows and any(spike.record.blamed for spike in run.spikes):
+            command.complain("The records name no sample: the host gave GradLoc no id or index for its rows.")
+        return 0
+    return command.BAD_INPUT
+
+
+def _write_csv(table: tables.Table, path: Path) -> int:
+    with path.open("w", encoding=tables.CSV_ENCODING, newline="") as file:
+        return tables.write_csv(table, file)
+
+
+def _write_parquet(table: tables.Table, path: Path) -> int:
+    import pyarrow
+    from pyarrow import parquet
+
+    kinds = {int: pyarrow.int64(), float: pyarrow.float64(), bool: pyarrow.bool_(), str: pyarrow.string()}
+    schema = pyarrow.schema({_encodable(name): kinds[kind] for name, kind in table.columns.items()})
+    rows, written = iter(table.rows), 0
+    with parquet.ParquetWriter(path, schema) as writer:
+        while batch := list(islice(rows, _BATCH)):
+            columns = [[_encodable(row.get(name)) for row in batch] for name in table.columns]
+            writer.write_batch(pyarrow.record_batch(columns, schema=schema))
+            written += len(batch)
+    return written
+
+
+def _encodable(cell: Any) -> Any:
+    """Half of a surrogate pair is valid in JSON, and not in parquet."""
+    return cell.encode(errors="backslashreplace").decode() if type(cell) is str else cell
