@@ -50,6 +50,8 @@ def _parser() -> argparse.ArgumentParser:
     validation("--val-split", metavar="NAME", help="validate on another split of the same data set")
     validation("--val-size", type=int, metavar="N", help="questions to hold out; default: 5%%, from 1 to 500")
     add("--instruction", default=INSTRUCTION, metavar="TEXT", help="added after each question; '' adds nothing")
+    blocked = "do not train on the rows in this table, from `gradloc export --table samples`; may be repeated"
+    add("--exclude", action="append", default=[], metavar="FILE", help=blocked)
     add("--skip-invalid", action="store_true", help="leave out rows with no usable question or answer")
     add("--overwrite", action="store_true", help="replace the files in the output folder")
     return parser

@@ -134,7 +134,7 @@ class Converter:
         try:
             prompt = prompts.messages(_value(row, columns.question))
             truth = answers.ground_truth(_value(row, columns.answer))
-            identity = _id_text(_value(row, columns.id)) if columns.id else None
+            identity = id_text(_value(row, columns.id)) if columns.id else None
             # Half of a surrogate pair is valid in JSON, and cannot be written to parquet.
             "".join([truth, identity or "", *(text for message in prompt for text in message.values())]).encode()
         except (DataError, UnicodeEncodeError) as error:
@@ -159,7 +159,7 @@ def _value(row: Any, column: str) -> Any:
     return value
 
 
-def _id_text(value: Any) -> str | None:
+def id_text(value: Any) -> str | None:
     """Ids are always text, so that sources can be mixed. pandas turns 7 into 7.0 in a column that has gaps."""
     if isinstance(value, float | Decimal):
         number = Decimal(str(value))

@@ -9,6 +9,7 @@ import numpy
 
 from gradloc._text import printable
 from gradloc._tools.data import convert, output
+from gradloc._tools.data.blocklist import Blocklist
 from gradloc._tools.data.conflicts import conflicts
 from gradloc._tools.data.reward import Checker
 from gradloc._tools.data.rows import ID_COLUMNS, DataError, Source
@@ -26,17 +27,25 @@ def prepare(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(prefix=".gradloc-", dir=nearest) as name:
         scratch, checker = Path(name), Checker()
         train, val = _open(options, Opener(options.question_column, scratch))
-        spool, held = _read(options, train, val, checker, scratch)
-        shared = len(numpy.intersect1d(spool.questions[held], spool.questions[~held]))
+        blocklist = Blocklist(options.exclude, [source.name for source in train], scratch)
+        spool, held, named = _read(options, train, val, checker, blocklist, scratch)
+        blocklist.check()
+        # Rows are left out after the validation rows are chosen, so that those stay what they were.
+        kept = ~held & ~named
+        if not kept.any():
+            raise DataError("--exclude names every training row; remove some of its lines")
+        shared = len(numpy.intersect1d(spool.questions[held], spool.questions[kept]))
         if shared:
             convert.warn(f"{shared} validation questions are also in the training data")
         for line in conflicts(spool, checker):
             convert.warn(line)
         drafts = [scratch / path.name for path in outputs]
-        for chosen, draft in zip((~held, held), drafts, strict=True):
+        for chosen, draft in zip((kept, held), drafts, strict=True):
             spool.write(chosen, draft)
         output.publish(drafts, outputs)
-    for chosen, path in zip((~held, held), outputs, strict=True):
+    if options.exclude:
+        print(f"left out {(named & ~held).sum()} training rows that --exclude names")
+    for chosen, path in zip((kept, held), outputs, strict=True):
         print(printable(f"wrote {chosen.sum()} rows to {path}"))
 
 
@@ -61,9 +70,14 @@ def _open(options: argparse.Namespace, opener: Opener) -> list[list[Source]]:
 
 
 def _read(
-    options: argparse.Namespace, train: list[Source], val: list[Source], checker: Checker, scratch: Path
-) -> tuple[output.Spool, numpy.ndarray]:
-    """All samples, and which of them are for validation."""
+    options: argparse.Namespace,
+    train: list[Source],
+    val: list[Source],
+    checker: Checker,
+    blocklist: Blocklist,
+    scratch: Path,
+) -> tuple[output.Spool, numpy.ndarray, numpy.ndarray]:
+    """All samples, which of them are for validation, and which the blocklist names."""
     ids = [name for name in options.id_column or ID_COLUMNS if name]
     # Every source's columns are settled first, so that a mistake in the last does not cost reading the others.
     columns = {
@@ -74,16 +88,19 @@ def _read(
     if ids and options.id_column and not with_ids:
         raise DataError(f"no source has values under {' or '.join(ids)}; check --id-column")
     converter = convert.Converter(options.instruction, options.skip_invalid, checker)
-    training_rows = 0
+    training_rows, named = 0, bytearray()
 
     def batches() -> Iterator[list[convert.Sample]]:
         nonlocal training_rows
         for position, source in enumerate(train + val):
             for batch in converter.batches(source, columns[source]):
                 training_rows += len(batch) if position < len(train) else 0
+                named.extend(map(blocklist.names, batch))
                 yield batch
 
     spool = output.Spool(scratch / "samples", batches(), with_ids)
     if val:
-        return spool, numpy.arange(len(spool.questions)) >= training_rows
-    return spool, output.hold_out(spool.questions, options.val_size)
+        held = numpy.arange(len(spool.questions)) >= training_rows
+    else:
+        held = output.hold_out(spool.questions, options.val_size)
+    return spool, held, numpy.frombuffer(named, dtype=bool)
