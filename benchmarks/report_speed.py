@@ -1,49 +1,96 @@
-"""Time `gradloc show` and `gradloc report` on made-up records: python benchmarks/report_speed.py
+"""Time the commands that read a run, on made-up records: python benchmarks/report_speed.py
 
-Commands are timed as whole processes, three times each, with the records in the file cache.
+Commands are timed as whole processes, with the records in the file cache. Every number and every word of the records is
+drawn at random, so that the page gains nothing from packing the same record many times.
 """
 
 import argparse
+import json
+import random
 import shutil
 import statistics
+import string
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from report import made_up
 
+SIZES = {"usual": (500, 10_000), "tenfold": (5_000, 100_000)}
+"""Records, and lines of the health log."""
+LOG = Path(__file__).parents[1] / "tests/fixtures/format-1/health.jsonl"
+_TOKENS, _VOCABULARY, _PROFILE_EVERY = 1_000, 20_000, 100
 
-def timed(label: str, work: Callable[[], object]) -> float:
+
+def varied(value: Any, draw: random.Random) -> Any:
+    """The same data, with every fraction scaled by a random factor."""
+    if isinstance(value, dict):
+        return {key: varied(item, draw) for key, item in value.items()}
+    if isinstance(value, list):
+        return [varied(item, draw) for item in value]
+    return value * draw.uniform(0.5, 1.5) if isinstance(value, float) else value
+
+
+def write_run(folder: Path, spikes: int, steps: int, culprits: int) -> None:
+    draw = random.Random(0)
+    words = [" " + "".join(draw.choices(string.ascii_lowercase, k=draw.randint(1, 7))) for _ in range(_VOCABULARY)]
+    frequencies = [1 / rank for rank in range(1, _VOCABULARY + 1)]
+    text = draw.choices(range(_VOCABULARY), frequencies, k=1_000_000)
+
+    def record(step: int) -> dict[str, Any]:
+        start = draw.randrange(len(text) - 2 * _TOKENS)
+        tokens = [words[each] for each in text[start : start + 2 * _TOKENS]]
+        positions = draw.sample(range(_TOKENS), culprits)
+        whole = made_up.full(step, tokens[:_TOKENS], positions, profile=made_up.profile(step))
+        texts, whole = whole["texts"], varied(whole | {"texts": []}, draw)
+        texts[0] |= {
+            "prompt": "".join(tokens[-100:]),
+            "shades": [float(f"{draw.random() ** 6:.2g}") for _ in range(_TOKENS)],
+        }
+        for culprit in whole["culprits"]:
+            culprit |= {"token_id": text[start + culprit["position"]], "sample": {"index": draw.randrange(20_000)}}
+        return whole | {"texts": texts}
+
+    every = steps // spikes
+    profiles = (made_up.profile_file(step) for step in range(1, steps, _PROFILE_EVERY))
+    made_up.write_run(folder, map(record, range(0, steps, every)), profiles=profiles)
+    metrics = json.loads(LOG.read_bytes().splitlines()[0])["metrics"]
+    metrics |= {"gradloc/health/reward": 0.5, "gradloc/health/response_length": 800.0}
+    conclusion = {"state": "at_risk", "cause": "engine_mismatch", "since_step": steps // 2, "advice": made_up.ADVICE}
+    conclusion["explanation"] = "".join(words[:60])
+    with open(folder / "health.jsonl", "w") as log:
+        for step in range(steps):
+            line = made_up.health_line(step, [0] * (step % every == 0))
+            print(json.dumps(line | {"metrics": varied(metrics, draw), "conclusion": conclusion}), file=log)
+
+
+def timed(label: str, work: Callable[[], object], repeats: int) -> None:
     seconds = []
-    for _ in range(3):
+    for _ in range(repeats):
         start = time.perf_counter()
         work()
         seconds.append(time.perf_counter() - start)
     print(f"  {label:<32}{statistics.median(seconds):6.2f} s  ({min(seconds):.2f} to {max(seconds):.2f})", flush=True)
-    return statistics.median(seconds)
 
 
 def gradloc(*arguments: object) -> None:
     subprocess.run([sys.executable, "-m", "gradloc", *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
 
 
-def measure(folder: Path, spikes: int, tokens: int, culprits: int) -> None:
-    positions = [tokens * (index + 1) // (culprits + 1) for index in range(culprits)]
-    record = made_up.full(0, made_up.response(tokens), positions)
-    records = (record | {"global_step": index // 2, "mini_batch": index % 2} for index in range(spikes))
-    made_up.write_run(folder, records, [made_up.health_line(step, (0, 1)) for step in range(spikes // 2)])
-    megabytes = sum(file.stat().st_size for file in folder.iterdir()) / 1e6
-    print(f"{spikes:,} spikes, {tokens:,}-token responses, culprits in each: {culprits} ({megabytes:,.1f} MB)")
-    report = folder / "report.html"
-    timed("show", lambda: gradloc("show", folder))
-    timed("show --step", lambda: gradloc("show", folder, "--step", 0))
-    writing = timed("report", lambda: gradloc("report", folder, "--output", report))
+def measure(folder: Path, repeats: int) -> None:
+    report, table = folder / "report.html", folder / "samples.csv"
+    timed("explain", lambda: gradloc("explain", folder), repeats)
+    timed("show", lambda: gradloc("show", folder), repeats)
+    timed("show --step", lambda: gradloc("show", folder, "--step", 0), repeats)
+    timed("export --table samples", lambda: gradloc("export", folder, "--table", "samples", "--output", table), repeats)
+    timed("report", lambda: gradloc("report", folder, "--output", report), repeats)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page()
@@ -54,22 +101,29 @@ def measure(folder: Path, spikes: int, tokens: int, culprits: int) -> None:
             page.wait_for_selector("body[data-ready] mark.focus")
 
         def open_next() -> None:
+            before = page.locator(".source").inner_text()
             page.keyboard.press("j")
+            expect(page.locator(".source")).not_to_have_text(before)
             page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
 
-        opening = timed("open the page in Chromium", open_page)
-        timed("open another spike", open_next)
+        timed("open the page in Chromium", open_page, repeats)
+        timed("open another spike", open_next, repeats)
         browser.close()
-    print(f"  {'written and usable':<32}{writing + opening:6.2f} s  (a page of {report.stat().st_size / 1e6:.1f} MB)")
+    print(f"  {'size of the page':<32}{report.stat().st_size / 1e6:6.1f} MB")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--culprits", type=int, default=1, help="in each spike")
-    culprits = parser.parse_args().culprits
-    for spikes, tokens in ((10, 1_000), (1_000, 16_000)):
-        with tempfile.TemporaryDirectory() as folder:
-            measure(Path(folder), spikes, tokens, culprits)
+    parser.add_argument("--size", choices=SIZES, action="append", help="default: both")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    for spikes, steps in (SIZES[size] for size in arguments.size or SIZES):
+        with tempfile.TemporaryDirectory() as name:
+            write_run(Path(name), spikes, steps, arguments.culprits)
+            megabytes = sum(file.stat().st_size for file in Path(name).iterdir()) / 1e6
+            print(f"{spikes:,} records and {steps:,} logged steps ({megabytes:,.0f} MB)")
+            measure(Path(name), arguments.repeats)
 
 
 if __name__ == "__main__":
