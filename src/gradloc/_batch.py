@@ -37,6 +37,9 @@ class MicroBatch:
         samples: for each row, JSON values that identify it in the data set.
         groups: for each row, an id that all responses to one prompt share, the same on every rank.
         rewards: (rows,).
+        rollout_routes: (rows, length, layers, experts of a token), on any device. For a mixture of experts, those
+            that the engine chose at each position of `input_ids`; all 0, or negative, where it reported none. `layers`
+            counts either all layers or those that have experts.
     """
 
     input_ids: Tensor
@@ -51,6 +54,7 @@ class MicroBatch:
     samples: Sequence[Mapping[str, Any]] | None = None
     groups: Sequence[Hashable] | None = None
     rewards: Tensor | None = None
+    rollout_routes: Tensor | None = None
 
 
 def is_filler(log_probs: Tensor, rollout_log_probs: Tensor) -> Tensor:

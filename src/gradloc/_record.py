@@ -94,6 +94,15 @@ class Layers:
 
 
 @dataclass
+class Expert:
+    """One expert of one layer, and the share of a gradient that lies in its weights."""
+
+    layer: str
+    number: int
+    share: float
+
+
+@dataclass
 class Missing:
     evidence: str
     setting: str | None = None
@@ -185,6 +194,7 @@ class Record(OfOneStep):
     advice: Advice | None = None
     path: list[PathStep] = field(default_factory=list)
     layers: Layers | None = None
+    expert: Expert | None = None  # if one holds more than half
     missing: list[Missing] = field(default_factory=list)
     remedy: Remedy | None = None
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradloc._backends.routes import Routes
 from gradloc._batch import PER_TOKEN_EVIDENCE, MicroBatch
 
 
@@ -29,6 +30,8 @@ class RecordedPass:
         self.computed_in = torch.float32
         """The coarsest type in which the model computes."""
         self.activation_bytes = 0
+        self.routes = Routes(batch)
+        """It stays empty for a dense model."""
 
     @property
     def log_probs(self) -> Tensor:

@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+from gradloc._backends.experts import Span, expert_spans
 from gradloc._backends.layers import layer_of
 from gradloc._backends.parking import local
 from gradloc._backends.shards import Piece
@@ -77,23 +79,31 @@ class Sharding:
         flattened = {id(holder) for holder in self.holders}
         for name, parameter in model.named_parameters():
             if id(parameter) not in flattened:
-                shards = 1
+                shards, first = 1, 0
                 if isinstance(parameter, DTensor):
                     placed = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
                     shards = math.prod(size for size, placement in placed if not placement.is_replicate())
+                    if parameter.dim() == 3:  # a stack of experts can be cut between them
+                        layout = parameter.shape, parameter.device_mesh, parameter.placements
+                        first = compute_local_shape_and_global_offset(*layout)[1][0]
+                experts = expert_spans(name, local(parameter).shape, first_expert=first)
                 self.holders.append(parameter)
-                self.pieces.append(HeldPiece(layer_of(name), world_size / shards, parameter))
+                self.pieces.append(HeldPiece(layer_of(name), world_size / shards, parameter, experts=experts))
 
 
 def _flat_pieces(prefix: str, handle: Any, world_size: int) -> list[HeldPiece]:
     """Cut an FSDP1 flat parameter at its layers. Those outside this rank's shard get empty pieces."""
     flat = handle.flat_param
     replicas = world_size / (handle.world_size if handle.uses_sharded_strategy else 1)
-    stretches: list[tuple[str, int, int]] = []
-    for name, info in zip(flat._fqns, flat._shard_param_infos, strict=True):
-        layer = layer_of(f"{prefix}.{name}".lstrip("."))
+    stretches: list[tuple[str, int, int, tuple[Span, ...]]] = []
+    for name, shape, info in zip(flat._fqns, flat._shapes, flat._shard_param_infos, strict=True):
+        name = f"{prefix}.{name}".lstrip(".")
+        layer, experts = layer_of(name), tuple[Span, ...]()
         start, stop = (info.offset_in_shard, info.offset_in_shard + info.numel_in_shard) if info.in_shard else (0, 0)
         if stretches and stretches[-1][0] == layer and stretches[-1][2] == start:
-            start = stretches.pop()[1]
-        stretches.append((layer, start, stop))
-    return [HeldPiece(layer, replicas, flat, slice(start, stop)) for layer, start, stop in stretches]
+            _, start, _, experts = stretches.pop()
+        if info.in_shard:
+            held = range(info.intra_param_start_idx, info.intra_param_end_idx + 1)
+            experts += expert_spans(name, shape, held=held, offset=info.offset_in_shard - start)
+        stretches.append((layer, start, stop, experts))
+    return [HeldPiece(layer, replicas, flat, slice(*ends), experts=experts) for layer, *ends, experts in stretches]

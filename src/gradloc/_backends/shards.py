@@ -4,10 +4,12 @@ Every sum here is this rank's contribution: added over the world, it counts each
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+
+from gradloc._backends.experts import Span
 
 Shard = list[Tensor | None]
 """A view for each piece, with any shape and strides. It is None where a parameter has no gradient."""
@@ -23,6 +25,7 @@ class Piece:
     layer: str
     replicas: float
     """How many ranks hold this very piece."""
+    experts: tuple[Span, ...] = field(default=(), kw_only=True)
 
 
 class ShardLayout:
@@ -68,6 +71,20 @@ class ShardLayout:
             values = torch.stack([each.to(sums[0].device) for each in sums]).cpu().double().view(-1, 3)
             totals.index_add_(0, self._layer_numbers[places], values * self._fractions[places, None])
         return totals.T
+
+    def expert_squares(self, shard: Shard, layer: str) -> dict[int | None, float]:
+        """One layer's squared norm by expert. What belongs to no expert is under None."""
+        totals: dict[int | None, float] = {None: 0.0}
+        for piece, view in zip(self._pieces, shard, strict=True):
+            if piece.layer == layer and view is not None:
+                flat = view.reshape(-1)
+                parts = [flat, *(flat[start:stop] for _, start, stop in piece.experts)]
+                norms = torch.stack(torch._foreach_norm(parts, 2, dtype=torch.promote_types(flat.dtype, torch.float)))
+                whole, *squares = (norms.double().square() / piece.replicas).tolist()
+                totals[None] += max(whole - sum(squares), 0)
+                for (expert, _, _), square in zip(piece.experts, squares, strict=True):
+                    totals[expert] = totals.get(expert, 0.0) + square
+        return totals
 
     def sample(self, shard: Shard, sizes: Sequence[int], stride: int) -> Tensor:
         """Every `stride`th element of the pieces whose size is not 0, end to end. A missing piece counts as zeros."""

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from gradloc._backends import activations, layers, memory
 from gradloc._backends.base import Backend, PassFailed, Replay, Replayed, Topology
 from gradloc._backends.parking import ParkedGrads, local
+from gradloc._backends.places import places_of
 from gradloc._backends.recorded import RecordedPass, backward_with, position_norms
-from gradloc._backends.routes import Routes, holding_routes, routing_modules
+from gradloc._backends.routers import Picks, routing_modules, watching_routers
 from gradloc._backends.sharding import Sharding
 from gradloc._backends.shards import Shard, ShardLayout
 from gradloc._backends.side_effects import leaving_no_trace, random_state, set_random_state
@@ -30,7 +31,7 @@ class TorchPass(RecordedPass):
 
     def __init__(self, forward: Callable[[], Any], batch: MicroBatch, holders: Sequence[Tensor]) -> None:
         super().__init__(batch)
-        self.routes: Routes = {}
+        self.picks: Picks = {}
         self._forward, self._holders = forward, holders
         self._random_state = random_state(self.device)
         self._autocast = torch.is_autocast_enabled(self.device.type), torch.get_autocast_dtype(self.device.type)
@@ -105,10 +106,12 @@ class TorchBackend(Backend):
                 recorded.keep_embedding(ids, output)
 
         before = memory.allocated(recorded.device)
-        with self._hooked(recorded, embedded):
+        with self._hooked(recorded, embedded, again=False):
             result = forward()
         recorded.activation_bytes = max(memory.allocated(recorded.device) - before, 0)
         recorded.keep(_as_sequence(result))
+        if recorded.routes.choices and recorded.fed_ids is not None:
+            recorded.routes.places = places_of(recorded.fed_ids, batch, self.topology.sequence_slice)
         if recorded.fed_ids is None:  # the hook did not run, as happens inside a compiled function
             self._compiled |= self._embedding is not None and bool(batch.input_ids.numel())
             recorded.note_type(layers.computing_type(self._model, recorded.device))
@@ -163,7 +166,7 @@ class TorchBackend(Backend):
                 result.embedding_norms = position_norms(output)
 
         with ExitStack() as stack:
-            stack.enter_context(self._hooked(recorded, embedded))
+            stack.enter_context(self._hooked(recorded, embedded, again=True))
             if replay.blocked is not None and not self._compiled:
                 stack.enter_context(activations.blocking(self._embedding, layers.blocks(self._model), replay.blocked))
             if replay.watch and not self._compiled:
@@ -186,8 +189,10 @@ class TorchBackend(Backend):
         return result
 
     @contextmanager
-    def _hooked(self, recorded: TorchPass, embedded: Callable[[Tensor, Tensor], None]) -> Iterator[None]:
-        """Hold the routes, and show the embedding's input and output. A new hook would recompile a compiled model."""
+    def _hooked(
+        self, recorded: TorchPass, embedded: Callable[[Tensor, Tensor], None], *, again: bool
+    ) -> Iterator[None]:
+        """Note or hold the routes, and show the embedding's input and output. Hooks would recompile a model."""
 
         def after_embedding(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
             if not torch.compiler.is_compiling() and args and output.dim() == 3:
@@ -197,7 +202,7 @@ class TorchBackend(Backend):
             if not self._compiled:
                 if self._embedding is not None:
                     hooks.enter_context(self._embedding.register_forward_hook(after_embedding))
-                hooks.enter_context(holding_routes(self._routers, recorded.routes))
+                hooks.enter_context(watching_routers(self._routers, recorded.routes, recorded.picks, hold=again))
             yield
 
     @contextmanager

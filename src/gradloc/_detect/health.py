@@ -11,6 +11,7 @@ from gradloc._backends.recorded import RecordedPass
 from gradloc._batch import MicroBatch
 from gradloc._detect import group_sums as groups
 from gradloc._detect import pipeline_sums as pipeline
+from gradloc._detect import route_sums as routes
 from gradloc._detect import token_sums as tokens
 from gradloc._detect.flat import FlatTokens
 
@@ -25,7 +26,7 @@ class Health:
 
     def __init__(self, data_size: int = 1, vocabulary: int | None = None) -> None:
         self._vocabulary = vocabulary
-        self._sizes = [len(tokens.FIELDS), len(pipeline.FIELDS), groups.SIZE, 3 * data_size]
+        self._sizes = [len(tokens.FIELDS), len(pipeline.FIELDS), groups.SIZE, 3 * data_size, len(routes.FIELDS)]
         self.size = sum(self._sizes)
         self._sums = torch.zeros(self.size, dtype=torch.float64, device="cpu")
         self._in_sample = torch.zeros(groups.SIZE, dtype=torch.float64, device="cpu")
@@ -43,9 +44,11 @@ class Health:
             held_out: the weights have changed since then, and not by training on these rows.
         """
         vector = torch.zeros(self.size, dtype=torch.float64, device=passes[0].device)
-        by_token, of_pipeline, by_group, by_rank = vector.split(self._sizes)
+        by_token, of_pipeline, by_group, by_rank, by_route = vector.split(self._sizes)
         own = by_rank.view(-1, 3)[data_rank]
         own[:2] += pipeline.signal_sums(passes, vector.device)
+        if fresh:  # later, the updates have changed routes too
+            by_route += routes.route_sums(passes, vector.device)
         if flat is not None:
             by_token += tokens.token_sums(flat)
             of_pipeline += pipeline.pipeline_sums(flat, self._vocabulary, fresh=fresh)
@@ -73,10 +76,11 @@ class Health:
 
     def metrics(self, host_metrics: Mapping[str, float]) -> dict[str, float | None]:
         """By their full names; None where undefined."""
-        by_token, of_pipeline, by_group, by_rank = self._sums.split(self._sizes)
+        by_token, of_pipeline, by_group, by_rank, by_route = self._sums.split(self._sizes)
         metrics = tokens.token_metrics(dict(zip(tokens.FIELDS, by_token.tolist(), strict=True)))
         metrics |= pipeline.pipeline_metrics(dict(zip(pipeline.FIELDS, of_pipeline.tolist(), strict=True)))
         metrics |= pipeline.rank_metrics(by_rank.view(-1, 3).tolist())
+        metrics |= routes.route_metrics(dict(zip(routes.FIELDS, by_route.tolist(), strict=True)))
         metrics |= {name: self._moves.get(name) for name in ("pipeline/pass_gap", "update/policy_shift")}
         for name in ("entropy", "truncated_share", "reward"):
             if host_metrics.get(name) is not None:

@@ -27,6 +27,7 @@ class Host:
     """The keys and values that turn each measure on, such as `truncate_token_weights`."""
     PRESETS: ClassVar[Mapping[str, str]] = {}
     """The launcher's preset that makes the same change."""
+    NO_ROUTING_REPLAY: ClassVar[str] = "This host has no setting for it."
 
     def __init__(self, name: str, settings: Settings, tokenizer: Any = None) -> None:
         self.name, self.settings, self.tokenizer = name, settings, tokenizer

@@ -15,7 +15,15 @@ from gradloc._record import Advice, Alert, Conclusion, HealthLine, Profile
 
 # The series that the tests read. Keeping only these keeps the state small.
 _SERIES = (
-    *("pipeline/", "discrepancy/std", "norm_rise", "health/entropy", "health/reward", "health/response_length"),
+    *(
+        "pipeline/",
+        "routing/",
+        "discrepancy/std",
+        "norm_rise",
+        "health/entropy",
+        "health/reward",
+        "health/response_length",
+    ),
     *("health/advantage_size", "health/zero_variance_share", "health/nonfinite_old_log_probs"),
 )
 # A spike with one of these causes speaks for the whole run. Others have to recur.

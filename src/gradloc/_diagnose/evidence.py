@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradloc._record import Blamed, Profile, RowText
+from gradloc._record import Blamed, Expert, Profile, RowText
 from gradloc._search.probe import Measure
 
 
@@ -42,3 +42,4 @@ class Evidence:
     padding_signal: float = 0.0  # the part of the squared backward signal that lies at masked input positions
     policy_kl: float = 0.0  # between the old log-probs and the present ones, if there was an update in between
     profile: Profile | None = None
+    expert: Expert | None = None

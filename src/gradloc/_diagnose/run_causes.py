@@ -11,6 +11,7 @@ from gradloc._diagnose import shared_causes as shared
 from gradloc._diagnose.advice import Host, Option
 from gradloc._diagnose.cause import Cause
 from gradloc._diagnose.history import History, RewardTrend
+from gradloc._diagnose.routing import behind_gap
 from gradloc._diagnose.wording import number, percent, term_share, where_it_lies
 from gradloc._record import Profile
 
@@ -198,6 +199,8 @@ def engine_mismatch(run: Run) -> Cause | None:
         f"The gap between the rollout's log-probs and the trainer's has grown from {number(median(first))} to "
         f"{number(gap)} nats a token."
     )
+    if cause := behind_gap(run.history, sentence, run.host):
+        return cause
     if run.history.level("pipeline/gap_with_advantage", 5) > 0.04:
         test = (
             "Score one batch right after loading the trainer's weights into the engine: only a stale engine's gap goes."

@@ -8,6 +8,7 @@ from gradloc._diagnose.advice import Host, Option
 from gradloc._diagnose.cause import DROP, LAYER_CLIP, Cause, lower
 from gradloc._diagnose.evidence import Evidence, Observed
 from gradloc._diagnose.nonfinite import nonfinite_cause
+from gradloc._diagnose.routing import behind_disagreement
 from gradloc._diagnose.shared_causes import (
     TOO_FAR,
     entropy_bonus,
@@ -88,7 +89,7 @@ def factors_of(observed: Observed, typical: dict[str, float]) -> dict[str, Facto
 
 
 def cause_of(case: Case) -> Cause:
-    return next(cause for test in _TESTS if (cause := test(case)))
+    return behind_disagreement(next(cause for test in _TESTS if (cause := test(case))), case.observed, case.host)
 
 
 def _nonfinite(case: Case) -> Cause | None:

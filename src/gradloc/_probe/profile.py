@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradloc._probe.collectives import Collectives
+from gradloc._probe.routing import TokenRoutes
 from gradloc._probe.sweep import Swept
 from gradloc._probe.tokens import TokenTable, finite
 from gradloc._record import LabelShare, Profile, TokenShare
@@ -16,20 +17,23 @@ _OTHERS = "all others"
 _POSITIONS = (1, 4, 16, 64, 256, 1024, 4096, 16384)
 _PROBABILITIES = (0.001, 0.01, 0.1, 0.5, 0.9)
 _RATIOS = (0.1, 0.5, 0.8, 1.25, 2, 10)
+_LAYERS = (1, 2, 4, 8, 16)
 
 Sums = dict[Hashable, tuple[float, int]]
 """For each label, the share and the number of live tokens."""
 
 
-def build_profile(swept: Swept, tables: Sequence[TokenTable], ranks: Collectives, *, behind: bool) -> Profile:
+def build_profile(
+    swept: Swept, tables: Sequence[TokenTable], routes: Sequence[TokenRoutes], ranks: Collectives, *, behind: bool
+) -> Profile:
     """The labels of the facet `token` are still ids, since only rank 0 has the tokenizer."""
     rank = ranks.topology.data_rank
     shares = [finite(sum(terms.values(), torch.zeros(()))) for terms in swept.shares]
     facets: dict[str, Sums] = defaultdict(dict)
     tokens: list[TokenShare] = []
-    for table, share, terms in zip(tables, shares, swept.shares, strict=True):
+    for index, (table, share, terms) in enumerate(zip(tables, shares, swept.shares, strict=True)):
         tokens += _largest(table, share, rank)
-        for facet, codes, name in _labels(table, rank):
+        for facet, codes, name in _labels(table, routes[index] if routes else None, rank):
             kinds, places = codes.expand_as(share)[table.live].unique(return_inverse=True)
             sums = torch.zeros(len(kinds), dtype=torch.float64).index_add_(0, places, share[table.live])
             for code, total, count in zip(kinds.tolist(), sums.tolist(), places.bincount().tolist(), strict=True):
@@ -70,7 +74,9 @@ def _largest(table: TokenTable, share: Tensor, rank: int) -> Iterator[TokenShare
         )
 
 
-def _labels(table: TokenTable, rank: int) -> Iterator[tuple[str, Tensor, Callable[[int], Hashable]]]:
+def _labels(
+    table: TokenTable, routes: TokenRoutes | None, rank: int
+) -> Iterator[tuple[str, Tensor, Callable[[int], Hashable]]]:
     """Each facet that the host has the evidence for: a code for each token or row, and the label of a code."""
     batch, given, (rows, width) = table.recorded.batch, table.given, table.live.shape
     by_row = torch.arange(rows)[:, None]
@@ -91,6 +97,14 @@ def _labels(table: TokenTable, rank: int) -> Iterator[tuple[str, Tensor, Callabl
         yield "advantage_sign", finite(given["advantages"]).sign().long(), ("zero", "positive", "negative").__getitem__
     if batch.attention_mask is not None:
         yield "truncated", table.attended[:, -1:].long(), ("false", "true").__getitem__
+    if routes is not None and bool(routes.known.any()):
+        _, bands, name = _bands("routing", routes.differs.sum(dim=-1), _LAYERS, whole=True)
+        named = {-1: "not known", 0: "the same", 1: "different in 1 layer"}
+        yield (
+            "routing",
+            bands.masked_fill(routes.known == 0, -1),
+            lambda at: named.get(at) or f"different in {name(at)} layers",
+        )
 
 
 def _bands(

@@ -1,8 +1,8 @@
 """The backward signal, by input position."""
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from gradloc._backends.places import places_of
 from gradloc._backends.recorded import RecordedPass
 from gradloc._search.census import FAR, Signal
 
@@ -11,31 +11,9 @@ _MOST_STRONG = 32
 
 
 def fed_places(recorded: RecordedPass, sequence_slice: int) -> Tensor | None:
-    """For each position that the model saw, its flat index in `input_ids`, or -1 for filler.
-
-    Hosts feed rows as they are, moved to the left, or packed into one and perhaps cut among sequence-parallel
-    peers. The layout that reproduces the token ids is the one in use; None if none does.
-    """
-    fed, batch = recorded.fed_ids, recorded.batch
-    if fed is None or not batch.input_ids.numel():
-        return None
-    ids = batch.input_ids.to(fed.device)
-    index = torch.arange(ids.numel(), device=fed.device).view_as(ids)
-    real = torch.ones_like(ids).bool() if batch.attention_mask is None else batch.attention_mask.to(fed.device).bool()
-
-    def fit(places: Tensor) -> Tensor:
-        return nn.functional.pad(places[: fed.shape[1]], (0, max(fed.shape[1] - len(places), 0)), value=-1)
-
-    layouts = [
-        index[:, : fed.shape[1]],  # the last token predicts nothing, so some loops leave it out
-        torch.stack([fit(row[kept]) for row, kept in zip(index, real, strict=True)]),
-        # A vision-language model is cut only after its embedding.
-        fit(index[real][0 if fed.shape[1] >= int(real.sum()) else sequence_slice * fed.shape[1] :])[None],
-    ]
-    for places in layouts:
-        if places.shape == fed.shape and bool(((ids.flatten()[places] == fed) | (places < 0)).all()):
-            return places
-    return None
+    """For each position that the model saw, its flat index in `input_ids`, or -1 for filler. None if none is known."""
+    places = None if recorded.fed_ids is None else places_of(recorded.fed_ids, recorded.batch, sequence_slice)
+    return places if places is not None and bool((places >= 0).any()) else None
 
 
 def by_input(values: Tensor, places: Tensor, recorded: RecordedPass) -> Tensor:

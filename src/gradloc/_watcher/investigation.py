@@ -16,6 +16,7 @@ from gradloc._probe.collectives import Collectives, RankFailed
 from gradloc._probe.evidence import gather_evidence
 from gradloc._probe.prober import ModelProber, spare_gradients
 from gradloc._probe.profile import build_profile
+from gradloc._probe.routing import Routing
 from gradloc._probe.saving import gather_rows
 from gradloc._probe.tokens import TokenTable
 from gradloc._record import Profile
@@ -79,7 +80,7 @@ class Investigator:
     def search(self, limit: float, tau: float) -> Investigation:
         settings, search = self._settings, None
         try:
-            with self._probing() as (prober, census, tables):
+            with self._probing() as (prober, census, tables, routing):
                 question = Question(
                     norm=prober.norm,
                     limit=limit,
@@ -91,8 +92,10 @@ class Investigator:
                 )
                 search = Search(question, census, prober)
                 finding = find(search)
-                profile = self._profile(prober, tables)
+                profile = self._profile(prober, tables, routing)
                 evidence = gather_evidence(finding, census, tables, self._ranks, self._backend.vocabulary)
+                evidence = routing.add_to(evidence)
+                prober.sweep_passes += routing.passes  # they are forward passes too
                 result = Investigation(
                     finding=finding,
                     layers=prober.layers,
@@ -119,9 +122,9 @@ class Investigator:
         """The profile of an ordinary step, and the passes that it took."""
         profile = None
         try:
-            with self._probing() as (prober, _, tables):
+            with self._probing() as (prober, _, tables, routing):
                 prober.sweep((), behind=False)
-                profile = self._profile(prober, tables)
+                profile = self._profile(prober, tables, routing)
         except (RankFailed, _NoMemory) as failure:
             self._log.once_for_all("a profile failed", failure)
             profile = None
@@ -129,7 +132,7 @@ class Investigator:
         return profile, self._prober.sweep_passes if self._prober else 0
 
     @contextmanager
-    def _probing(self) -> Iterator[tuple[ModelProber, Census, list[TokenTable]]]:
+    def _probing(self) -> Iterator[tuple[ModelProber, Census, list[TokenTable], Routing]]:
         backend, ranks, recorded = self._backend, self._ranks, self._recorded
         with ranks.together():
             spares = ranks.exchange(spare_gradients(backend, max(each.activation_bytes for each in recorded)))
@@ -139,6 +142,7 @@ class Investigator:
             tables = [TokenTable(each, backend.topology, self._loss_scale) for each in recorded]
             most = 3 * self._settings.max_culprits  # room for twins, and for the tokens just behind the culprits
             census = take_census(tables, backend, ranks, most)
+            routing = Routing(backend, ranks, tables, self._layers)
             self._prober = ModelProber(
                 backend,
                 ranks,
@@ -150,13 +154,13 @@ class Investigator:
                 most_tokens=most,
             )
             self._prober.make_room()
-            yield self._prober, census, tables
+            yield self._prober, census, tables, routing
 
     def _restore(self) -> None:
         if self._prober is not None:
             self._prober.restore()
 
-    def _profile(self, prober: ModelProber, tables: Sequence[TokenTable]) -> Profile | None:
+    def _profile(self, prober: ModelProber, tables: Sequence[TokenTable], routing: Routing) -> Profile | None:
         """From the first sweep. Shades come from it too, unless it left the largest tokens out."""
         if not prober.sweeps:
             return None
@@ -164,7 +168,7 @@ class Investigator:
         if not behind:
             for table, terms in zip(tables, swept.shares, strict=True):
                 table.shares = sum(terms.values(), torch.zeros(()))
-        return build_profile(swept, tables, self._ranks, behind=behind)
+        return build_profile(swept, tables, routing.tokens, self._ranks, behind=behind)
 
 
 def _drop(case: Investigation, search: Search) -> Investigation:

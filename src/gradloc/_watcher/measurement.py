@@ -73,6 +73,8 @@ def measure_step(
         if request.fresh:
             update_sums += update.sums(device, scale)
         watched += 1
+        if misfit := passes[0].routes.misfit:
+            log.once_for_all("cannot use the rollout's routes", misfit)
 
     # Over the world: shards add up to the gradient, and data-parallel ranks' tokens to the mini-batch.
     values = iter(Collectives(backend).add_up(vector))

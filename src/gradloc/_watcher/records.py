@@ -9,6 +9,7 @@ from gradloc._diagnose.advice import Host, Option, advise
 from gradloc._diagnose.cause import Cause
 from gradloc._diagnose.conclusion import Symptom
 from gradloc._diagnose.evidence import Evidence, Observed
+from gradloc._diagnose.routing import naming
 from gradloc._diagnose.spike_causes import Case, cause_of, cause_of_whole, exploding_layers, factors_of
 from gradloc._diagnose.wording import where_it_lies
 from gradloc._log import Log
@@ -32,7 +33,7 @@ from gradloc._watcher.investigation import Investigation
 _UNDIAGNOSED = Cause("unknown", "The diagnosis failed; the log has the error.", (Option("Please report that error."),))
 _SYMPTOMS = ("unknown", "token_mismatch", "sequence_mismatch", "layer_explosion")
 # Importance weights and reference log-probs are not missed: a loss without them has no such factor.
-_MISSED = ("advantages", "old_log_probs", "rollout_log_probs")
+_MISSED = ("advantages", "old_log_probs", "rollout_log_probs", "rollout_routes")
 
 
 def defined(value: float | None) -> float | None:
@@ -73,6 +74,7 @@ class RecordBuilder:
             inputs=[each for each in entries if isinstance(each, Input)],
             path=finding.path,
             layers=Layers(self._names, list(case.layers), list(healthy or ()) or None, _source(history, calm)),
+            expert=evidence.expert,
             missing=[Missing(name, self._supplies(name)) for name in evidence.absent if name in _MISSED],
         )
         for text, prompt in evidence.texts:
@@ -84,6 +86,7 @@ class RecordBuilder:
             record.explanation = f"{first.explanation} {self._second_statement(case, evidence)}".strip()
         else:
             self.give_cause(record, cause_of_whole(finding, evidence, case.norm, self._host))
+        record.explanation = f"{record.explanation} {naming(evidence.expert)}".strip()
         return record
 
     def give_cause(self, holder: Record | Blamed, cause: Cause) -> None:

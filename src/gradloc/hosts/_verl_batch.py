@@ -30,6 +30,7 @@ class Layout:
         attended = (columns >= starts) & (columns < stops)
         self.input_ids = (ids.values()[columns * attended] * attended).to(device)
         self.attention_mask = attended.to(device)
+        self._firsts: list[int] = (starts - columns[:, :1]).flatten().tolist()
 
     def responses(self, jagged: Tensor) -> Tensor:
         """(rows, width), with zeros as padding."""
@@ -45,6 +46,13 @@ class Layout:
         if column is not None and column.is_nested:
             column = torch.nested.to_padded_tensor(column, 0, (column.shape[0], self.width))
         return None if column is None else column.to(self.device)
+
+    def by_input(self, jagged: Tensor) -> Tensor:
+        """A column over prompt and response, in the layout of `input_ids` and on the CPU. Rows may end early."""
+        padded = jagged.values().new_zeros(*self.input_ids.shape, *jagged.shape[2:])
+        for row, first, part in zip(padded, self._firsts, jagged.unbind(), strict=True):
+            row[first : first + len(part)] = part[: len(row) - first]
+        return padded
 
 
 def describe(micro_batch: Any, layout: Layout, config: Any) -> MicroBatch:
@@ -67,7 +75,16 @@ def describe(micro_batch: Any, layout: Layout, config: Any) -> MicroBatch:
         samples=[sample_in(names, row) for row in range(len(micro_batch))],
         groups=[str(uid) for uid in names["uid"]] if "uid" in names else None,
         rewards=None if scores is None else scores.sum(dim=-1),
+        rollout_routes=_rollout_routes(micro_batch, layout, config),
     )
+
+
+def _rollout_routes(micro_batch: Any, layout: Layout, config: Any) -> Tensor | None:
+    """Under the routing replay R2, the same column holds the trainer's own routes from its scoring pass."""
+    routes, replay = micro_batch.get("routed_experts", None), getattr(config.get("megatron"), "router_replay", None)
+    if routes is None or getattr(replay, "mode", None) == "R2":
+        return None
+    return layout.by_input(routes) if routes.is_nested else routes
 
 
 def _listed(micro_batch: Any, name: str) -> list[Any] | None:

@@ -14,6 +14,7 @@ from gradloc.hosts._verl_settings import KEYS
 _ACTOR, _ROLLOUT, _CORRECTION = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "algorithm.rollout_correction"
 # Without the sampler's own log-probs verl skips every rollout correction, and says nothing.
 _LOG_PROBS = {f"{_ROLLOUT}.calculate_log_probs": True}
+_ROUTES, _STRATEGY = f"{_ROLLOUT}.enable_rollout_routing_replay", f"{_ACTOR}.strategy"
 _ABSENT = object()
 
 
@@ -30,6 +31,7 @@ class VerlHost(Host):
     }
     SWITCHES = {
         "rollout_log_probs": _LOG_PROBS,
+        "rollout_routes": {_ROUTES: True},
         "truncate_token_weights": _LOG_PROBS
         | {f"{_CORRECTION}.rollout_is": "token", f"{_CORRECTION}.rollout_is_threshold": 5.0},
         "mask_drifting_rows": _LOG_PROBS
@@ -51,12 +53,15 @@ class VerlHost(Host):
         "bfloat16": {f"{_ACTOR}.fsdp_config.dtype": "bfloat16", f"{_ROLLOUT}.dtype": "bfloat16"},
     }
     PRESETS = {"truncate_token_weights": "tis", "mask_drifting_rows": "seqclip", "layer_clip": "layerclip"}
+    NO_ROUTING_REPLAY = "verl has that on Megatron, and not on FSDP."
+    REPLAY_MODE = f"{_ACTOR}.router_replay.mode"
 
     @classmethod
     def values_in(cls, config: Any, prefix: str = "") -> dict[str, Any]:
         """The values that advice cares about, from the whole config or from its part under `prefix`."""
         found = {}
-        for key in (*cls.NUMBERS.values(), *(key for switch in cls.SWITCHES.values() for key in switch)):
+        switches = (key for switch in cls.SWITCHES.values() for key in switch)
+        for key in (*cls.NUMBERS.values(), *switches, _STRATEGY, cls.REPLAY_MODE):
             value = config if key.startswith(prefix) else _ABSENT
             for name in key.removeprefix(prefix).split("."):
                 value = getattr(value, name, _ABSENT)
@@ -76,6 +81,16 @@ class VerlHost(Host):
         if isinstance(temperature, int | float):
             self.config[self.NUMBERS["temperature"]] = temperature
 
+    def overrides(self, change: str, value: Any = None) -> list[str] | None:
+        """Only Megatron replays routes; FSDP accepts the key and ignores it. R2 excludes the rollout's routes."""
+        mode = self.config.get(self.REPLAY_MODE) if self.config.get(_STRATEGY) == "megatron" else None
+        if change != "replay_routes" and (change, mode) != ("rollout_routes", "R2"):
+            return super().overrides(change, value)
+        if mode is None:
+            return []
+        replay = [self.spell(self.REPLAY_MODE, "R3")] * (mode != "R3")
+        return replay + (super().overrides("rollout_routes") or []) or None
+
     def own_key(self, name: str) -> str:
         return f"{_ACTOR}.{name}" if name in KEYS else f"{_ACTOR}.gradloc.{name}"
 
@@ -94,6 +109,7 @@ class PluginHost(VerlHost):
         | {f"{_CORRECTION}.rollout_rs": "seq_mean_k1", f"{_CORRECTION}.rollout_rs_threshold": 1.005}
     }
     PRESETS = {}
+    REPLAY_MODE = f"{_ACTOR}.megatron.router_replay.mode"
 
     def own_key(self, name: str) -> str:
         return f"++{super().own_key(name)}"  # Hydra needs that for a key that verl's own files do not declare

@@ -146,6 +146,7 @@ class ActorHooks:
     def _describe(self, inputs: dict[str, Any], loss_scale_factor: float) -> MicroBatch:
         rows, columns = list(self._rows.popleft()), self._data.non_tensor_batch
         scores, mask = self._data.batch.get("token_level_scores", None), inputs["response_mask"]
+        routes = self._data.batch.get("routed_experts", None)
         return MicroBatch(
             input_ids=inputs["input_ids"],
             attention_mask=inputs["attention_mask"],
@@ -159,6 +160,7 @@ class ActorHooks:
             samples=[sample_in(columns, row) for row in rows],
             groups=[str(columns["uid"][row]) for row in rows] if "uid" in columns else None,
             rewards=None if scores is None else scores[rows].sum(dim=-1).to(mask.device, non_blocking=True),
+            rollout_routes=None if routes is None else routes[rows],
         )
 
     def _weights(self, mask: Tensor) -> Tensor:

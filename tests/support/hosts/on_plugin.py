@@ -61,7 +61,7 @@ def batch_of(scene, rows, *, legacy, **sizes):
     columns = scene.padded(rows)
     if not legacy:
         real, answered = columns.pop("attention_mask").bool(), columns["response_mask"].bool()
-        masks = {"prompts": columns["prompts"] > 0, "input_ids": real, "position_ids": real}
+        masks = {"prompts": columns["prompts"] > 0, "input_ids": real, "position_ids": real, "routed_experts": real}
         columns["loss_mask"] = columns["response_mask"]
         for name, column in list(columns.items()):
             pieces = [row[kept] for row, kept in zip(column, masks.get(name, answered), strict=True)]

@@ -59,6 +59,8 @@ _METRICS = {
         "its gradient over their median; near 1 is right",
     ),
     "pipeline/precision_bits": ("Precision", "the bits of the numbers that the forward pass computes in"),
+    "routing/differing_share": ("Routes that differ", "the share for which the rollout engine chose other experts"),
+    "routing/share_of_gap": ("Gap from routing", "the share of the squared gap that goes with routes that differ"),
     "update/policy_shift": (
         "Policy shift within a batch",
         "the root mean square change of the log-probs by its updates",
@@ -103,6 +105,7 @@ EVIDENCE = {
     "misaligned_log_probs": "pipeline/gap_when_shifted",
     "stale_rollout": "pipeline/gap",
     "engine_mismatch": "pipeline/gap",
+    "routing_mismatch": "routing/differing_share",
     "unsampled_tokens": "pipeline/unsampled_share",
     "pass_mismatch": "pipeline/pass_gap",
     "padding": "pipeline/padding_signal",
