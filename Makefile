@@ -1,5 +1,6 @@
 # make setup    create .venv with the CPU stack, and download the demo's model
 # make demo     plant a fault in a real GRPO run and find it   [OUT=dir] [TINY=1] [HOST=verl|trl]
+# make demo CASE=name   make a mistake in a run's set-up, and explain the run; CASE=list names them   [ARGS=overrides]
 # make test     run the tests, in both environments            [PYTEST_ARGS=...]
 # make test-hosts   run only those on TRL and verl 0.9.1       [PYTEST_ARGS=...]
 # make bench    measure passes, time, memory and answers       [PART=name]
@@ -16,6 +17,8 @@ HOSTS_VENV ?= $(VENV)-hosts
 HOST := verl
 OUT := outputs/demo
 PART :=
+CASE :=
+ARGS :=
 
 BIN := $(VENV)/bin
 PIP = $(@D)/bin/python -m pip install --disable-pip-version-check
@@ -49,7 +52,8 @@ $(VENV)/.downloaded: | $(VENV)/.installed
 
 DEMO_VENV := $(if $(filter trl,$(HOST)),$(HOSTS_VENV),$(VENV))
 demo: $(if $(filter trl,$(HOST)),$(HOSTS_VENV)/.installed,setup)
-	$(DEMO_VENV)/bin/python -m gradloc demo --host "$(HOST)" --output "$(OUT)" $(if $(filter-out 0,$(TINY)),--tiny)
+	$(DEMO_VENV)/bin/python -m gradloc demo --host "$(HOST)" --output "$(OUT)" $(if $(filter-out 0,$(TINY)),--tiny) \
+		$(if $(CASE),--case "$(CASE)") $(ARGS)
 
 # A selection of paths or names in PYTEST_ARGS runs in the first environment alone.
 test: test-main $(if $(filter tests% -k%,$(PYTEST_ARGS)),,test-hosts)

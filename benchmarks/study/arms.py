@@ -5,11 +5,10 @@ from functools import partial
 
 import torch
 
-from gradloc._tools.demo.cases.mistakes import CASES
+from gradloc._tools.demo.cases.mistakes import CASES, LATE_START
 from gradloc._tools.demo.cases.recipe import Recipe
 
 ACTOR = "actor_rollout_ref.actor"
-LATE_START = 12
 
 
 class ColdStart(Recipe):
@@ -22,7 +21,7 @@ class ColdStart(Recipe):
 HEALTHY = {
     "one epoch": partial(Recipe, steps=60),
     "one mini-batch": partial(Recipe, steps=60, mini_batches=1),
-    "four epochs": partial(Recipe, steps=30, epochs=4, rate=0.7),
+    "four epochs": partial(Recipe, steps=40, epochs=4, rate=0.7),
     "cold start": partial(ColdStart, steps=50),
     "solved, sorted by length": partial(Recipe, steps=70, rate=2, mini_batches=4, sorted_by_length=True),
 }
@@ -46,6 +45,10 @@ class Job:
         return "-".join([self.host, self.task, self.arm.replace(",", "").replace(" ", "_"), str(self.seed)]) + (
             "-advised" if self.advice else ""
         )
+
+    def evaluated_steps(self):
+        """A run with a mistake is held against the healthy runs after as many steps."""
+        return (8, LATE_START + 7, 40, 50) if self.arm in HEALTHY else (self.recipe().steps,)
 
     def recipe(self):
         common = {"task": self.task, "seed": self.seed}

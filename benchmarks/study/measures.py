@@ -3,6 +3,9 @@
 from dataclasses import asdict
 from statistics import fmean
 
+import torch
+
+from gradloc._tools.demo.cases.rollout import Sampling, roll_out
 from gradloc._tools.report.explain import conclusion_of
 from gradloc._tools.report.load import load
 
@@ -30,6 +33,14 @@ def result(job, folder):
         "ordinary": sum(step.cause == "ordinary" for step in steps),
         "warnings": [warning.rule for line in run.health for warning in line.warnings],
     }
+
+
+def evaluate(task, model):
+    """The share of right responses under plain sampling. Top-p or a low temperature flatters a run's own reward."""
+    generator, policy = torch.Generator().manual_seed(1 << 20), task.model()
+    policy.load_state_dict(model.state_dict())
+    prompts = task.prompts(512, generator)
+    return float(task.reward(prompts, roll_out(policy, task, prompts, Sampling(), generator).responses).mean())
 
 
 def final_reward(run):

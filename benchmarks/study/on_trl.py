@@ -13,6 +13,7 @@ from gradloc._tools.demo.cases.tasks import END, GROUP, PAD, TASKS, VOCABULARY
 from gradloc.hosts.trl import attach
 
 from .arms import HEALTHY
+from .measures import evaluate
 
 # What the recipes' Hydra overrides are called here.
 _ARGUMENTS = {"entropy_coeff": "entropy_coef", "temperature": "temperature", "top_p": "top_p"}
@@ -21,13 +22,15 @@ _ARGUMENTS = {"entropy_coeff": "entropy_coef", "temperature": "temperature", "to
 def train(job, folder):
     recipe, task = job.recipe(), TASKS[job.task]
     generator, engine, rewards, scores = torch.Generator().manual_seed(job.seed), task.model(), [], []
-    rows = task.prompts(recipe.steps * recipe.prompts, generator)
+    skill, rows = {}, task.prompts(recipe.steps * recipe.prompts, generator)
     given = (override.split("=") for override in recipe.config())
     arguments = {_ARGUMENTS[name]: float(value) for key, value in given if (name := key.split(".")[-1]) in _ARGUMENTS}
     arguments["learning_rate"] = recipe.rate * task.learning_rate
     arguments |= eval(f"dict({', '.join(job.advice)})")  # as the user pastes them
 
     def sample(prompts, trainer):
+        if recipe.step in job.evaluated_steps():
+            skill[recipe.step] = evaluate(task, trainer.model)
         recipe.step += 1
         if recipe.syncs_engine():
             engine.load_state_dict(trainer.model.state_dict())
@@ -75,7 +78,7 @@ def train(job, folder):
         )
         attach(trainer, bisect_dump_dir=folder, on_spike="drop" if job.arm in HEALTHY else "report")
         trainer.train()
-    return {"rewards": rewards, "planted": []}
+    return {"rewards": rewards, "planted": [], "skill": skill | {recipe.steps: evaluate(task, trainer.model)}}
 
 
 def _tokenizer():

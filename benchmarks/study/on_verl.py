@@ -10,18 +10,20 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from gradloc._tools.demo.cases.tasks import TASKS
 from gradloc._tools.demo.cases.training import Training
 
 from .arms import ACTOR, HEALTHY
+from .measures import evaluate
 
 KINDS = ("one token's weight", "all advantages", "inside the model")
 _TRIAL_RATE = 0.15
 
 
 def train(job, folder):
-    """Returns each step's share of right responses, and the planted spikes."""
+    """Returns each step's share of right responses, the planted spikes, and the policy's skill by step."""
     recipe = job.recipe()
-    run, rewards, planted = Training(recipe, folder), [], []
+    run, rewards, planted, skill = Training(recipe, folder), [], [], {}
     twin = Twin(recipe) if job.arm in HEALTHY and job.task != "sums" else None
     draw, warm = random.Random(job.seed), False
     for data, reward in run.batches():
@@ -35,7 +37,9 @@ def train(job, folder):
         shares = torch.tensor(reward)
         dist.all_reduce(shares)
         rewards.append(float(shares) / recipe.ranks)
-    return {"rewards": rewards, "planted": planted}
+        if job.task != "sums" and recipe.step in job.evaluated_steps():
+            skill[recipe.step] = evaluate(TASKS[job.task], run.model)
+    return {"rewards": rewards, "planted": planted, "skill": skill}
 
 
 class _Judged(Exception):

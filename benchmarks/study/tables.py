@@ -88,32 +88,31 @@ def _bars(runs, advised, healthy):
         early = [_named_by(run, fall_step(run) - 1) for run in slow if (run["updates_per_batch"] > 1) == several]
         rows.append([f"A slow fall is named before it happens, with {words} on each batch", early])
     before = {_key(run): run for run in runs}
-    pairs = [(run, before[_key(run)], *_reference(run, healthy)) for run in advised]
-    pairs = [each for each in pairs if each[2] is not None]
-    rows.append(
+    ends = [(_skill(run), _skill(before[_key(run)]), *_reference(run, healthy)) for run in advised if run["skill"]]
+    ends = [each for each in ends if each[2] is not None]
+    rows += [
         [
-            "With the advice, the reward ends within noise of a healthy run's",
-            [final_reward(run) > mean - noise for run, _, mean, noise in pairs],
-        ]
-    )
-    rows.append(
-        [
-            "It ends worse than without it, beyond noise",
-            [final_reward(run) < final_reward(old) - noise for run, old, _, noise in pairs],
-        ]
-    )
+            "With the advice, it ends within noise of a healthy run",
+            [new > mean - noise for new, _, mean, noise in ends],
+        ],
+        ["It ends worse than without it, beyond noise", [new < old - noise for new, old, _, noise in ends]],
+    ]
     return _table(["", "Runs"], [[name, _share(outcomes)] for name, outcomes in rows])
 
 
+def _skill(run, steps=None):
+    return run["skill"].get(str(steps or len(run["rewards"])))
+
+
 def _reference(run, healthy):
-    """The reward, after as many steps, of the healthy runs with as many updates on each batch; and their noise.
+    """The skill, after as many steps, of the healthy runs with as many updates on each batch; and their noise.
 
     The noise is twice the deviation of the difference between two such runs.
     """
     alike = [
         each for each in healthy if (each["host"], each["updates_per_batch"]) == (run["host"], run["updates_per_batch"])
     ]
-    ends = [fmean(each["rewards"][: len(run["rewards"])][-10:]) for each in alike if each["arm"] != "cold start"]
+    ends = [_skill(each, len(run["rewards"])) for each in alike if each["arm"] != "cold start"]
     return (fmean(ends), 2 * 2**0.5 * stdev(ends)) if len(ends) > 1 else (None, None)
 
 

@@ -113,7 +113,7 @@ def test_what_a_quiet_step_adds(ranks, settings, added):
         with (
             HostWaits() as waits,
             waits.ignoring(Health, "update"),
-            waits.ignoring(Health, "finish"),
+            waits.ignoring(Health, "metrics"),
             mock.patch.object(ShardLayout, "squares", autospec=True, side_effect=ShardLayout.squares) as reads,
         ):
             run.update()

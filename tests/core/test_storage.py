@@ -8,9 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.toy import Toy
 
 from gradloc import Settings
 from gradloc._cli import main
+from gradloc._diagnose.advice import Host
 from gradloc._log import Log
 from gradloc._record import HealthLine, Layers, Record
 from gradloc._storage import DumpFolder, read_state
@@ -57,16 +59,45 @@ def test_version_1_records_and_health_log_open(tmp_path, capsys):
     assert main(["report", str(VERSION_1), "--output", str(tmp_path / "page.html")]) == 0
 
 
-def test_version_1_state_opens_whole():
-    state = read_state(VERSION_1)
-    memory = RunState(Settings(spike_detection=True, layer_clip=True), state["layers"]["names"])
+def loaded(folder):
+    state = read_state(folder)
+    memory = RunState(Host("", Settings(spike_detection=True, layer_clip=True)), state["layers"]["names"])
     memory.load_state_dict(state)
-    assert {"format_version": 1, **json.loads(json.dumps(memory.state_dict()))} == state
-    assert state["trigger"]["history"] and memory.healthy_layers()
+    return state, memory
+
+
+def test_version_1_state_opens_whole():
+    state, memory = loaded(VERSION_1)
+    again = json.loads(json.dumps(memory.state_dict()))
+    for key in ("global_step", "spikes", "layers", "backoff", "layer_clip"):
+        assert again[key] == state[key]
+    assert state["trigger"].items() <= again["trigger"].items()
+    assert again["health"]["history"] == state["health"]["history"]
+
+
+def test_version_1_levels_judge_the_first_step_after_a_resume(tmp_path):
+    """That run's gradients were about 20 times the toy's."""
+    for gain, spike in ((20, False), (200, True)):
+        toy = Toy(tmp_path / str(gain), auto_warmup_steps=3)
+        toy.watcher.load(VERSION_1)
+        assert toy.step(gain=gain).spike == spike
+
+
+def test_version_1_health_log_gets_a_conclusion(capsys):
+    assert main(["explain", str(VERSION_1), "--json"]) == 0
+    conclusion = json.loads(capsys.readouterr().out)
+    assert conclusion.keys() >= {"state", "cause", "since_step", "last_good_step", "explanation", "advice"}
+    assert "6 of 9 optimizer steps were spikes" in conclusion["explanation"]
+
+
+def test_version_2_state_opens_whole():
+    state, memory = loaded(VERSION_1.with_name("state-2"))
+    assert {"format_version": 2, **json.loads(json.dumps(memory.state_dict()))} == state
+    assert state["trigger"]["steps"] and state["health"]["symptoms"]
 
 
 def test_a_newer_state_is_named_as_such(tmp_path):
-    (tmp_path / "gradloc_state.json").write_text('{"format_version": 2}')
+    (tmp_path / "gradloc_state.json").write_text('{"format_version": 3}')
     with pytest.raises(ValueError, match="newer GradLoc"):
         read_state(tmp_path)
 

@@ -1,78 +1,170 @@
-import json
+"""The trigger over whole runs of a toy policy, through the public API. All faults here are planted."""
+
+import itertools
 import math
 import random
 
 import pytest
+import torch
+from support.toy import ROWS, Toy
 
+from gradloc._cli import main
 from gradloc._detect.time_budget import TimeBudget
-from gradloc._detect.trigger import Mass, Trigger
 from gradloc._settings import Settings
 
 
-def mass(tokens=1000, active=1.0):
-    return Mass(tokens, 1.0, 1 / tokens, active * tokens, active / tokens)
+def warmed_up(folder, **settings):
+    toy = Toy(folder, **settings)
+    assert untouched(toy.run(20))
+    return toy
 
 
-def step(trigger, level, tokens=1000, active=1.0):
-    """A step whose tokens have gradients of this size. Returns whether it is a spike."""
-    norm = level * math.sqrt(active / tokens)
-    spike = trigger.limits(mass(tokens, active)).passed_by(norm)
-    if not spike:
-        trigger.learn(norm, mass(tokens, active))
-    return spike
+def untouched(outcomes):
+    return all(each.apply and not each.spike for each in outcomes)
 
 
-def warmed_up(seed=0):
-    trigger, noise = Trigger("auto", 16), random.Random(seed)
-    assert not any(step(trigger, 50 * noise.lognormvariate(0, 0.2)) for _ in range(40))
-    return trigger, noise
+def longest_loss(outcomes):
+    return max(len(list(run)) * (not applied) for applied, run in itertools.groupby(each.apply for each in outcomes))
 
 
-def test_a_fixed_threshold_is_the_published_rule():
-    assert Trigger(640.0, 16).limits(mass(10_000)).norm == pytest.approx(6.4)
+def test_a_fixed_threshold_is_the_published_rule(tmp_path):
+    toy = Toy(tmp_path, grad_norm_threshold=640.0)
+    toy.step()
+    assert toy.metrics["gradloc/norm_threshold"] == pytest.approx(640 / math.sqrt(ROWS * 12))
 
 
-@pytest.mark.parametrize("norm", [math.nan, math.inf])
-def test_nonfinite_norms_are_spikes_from_the_first_step(norm):
-    limits = Trigger("auto", 16).limits(mass())
-    assert limits.passed_by(norm) and not limits.passed_by(1e30)
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_nonfinite_norms_are_spikes_from_the_first_step(tmp_path, value):
+    toy = Toy(tmp_path)
+    assert toy.step(weight=value).spike and toy.metrics["gradloc/nonfinite"] == 1
 
 
-def test_auto_follows_drift_and_batch_sizes_and_always_catches_a_tenfold_spike():
-    trigger, noise = warmed_up()
-    for index in range(600):
-        level, tokens = 50 * 1.008**index * noise.lognormvariate(0, 0.15), noise.choice([100, 1000, 100_000])
-        active = noise.uniform(0.1, 1)
-        assert step(trigger, 10 * level, tokens, active)
-        assert not step(trigger, level, tokens, active)
+@pytest.mark.parametrize("kind", ["gain", "advantage", "amplify", "corrupt"])
+def test_a_tenfold_spike_is_caught_while_the_level_drifts_and_batches_vary(tmp_path, kind):
+    toy, draw = Toy(tmp_path, bisect_budget_steps=0, on_spike="skip"), random.Random(0)
+    assert untouched([toy.step(width=width) for width in [4, 12, 48] * 7])
+    for index in range(20):
+        usual = {"gain": 1.03**index, "width": draw.choice([4, 12, 48])}
+        assert untouched(toy.run(2, **usual))
+        assert not toy.step(**usual | {kind: 10 * usual.get(kind, 1)}).apply
 
 
-def test_spikes_do_not_poison_the_threshold():
-    trigger, _ = warmed_up()
-    before = trigger.limits(mass())
-    assert all(step(trigger, 5000) for _ in range(200))
-    assert trigger.limits(mass()) == before
+def test_culprits_do_not_raise_the_threshold(tmp_path):
+    toy = warmed_up(tmp_path, always_search=100)
+    before = toy.metrics["gradloc/norm_threshold"]
+    assert all(each.spike and each.apply for each in toy.run(20, weight=1e4))
+    toy.step()
+    assert toy.metrics["gradloc/norm_threshold"] == pytest.approx(before, rel=0.5)
 
 
-def test_spikes_during_the_warm_up_do_not_either():
-    trigger = Trigger("auto", 16)
-    for index in range(16):
-        step(trigger, 50 if index % 4 else 1e6)
-    assert step(trigger, 500)
+def test_each_epoch_is_held_against_its_like(tmp_path):
+    toy = Toy(tmp_path)
+    toy.run(25, epochs=(2.3, 0.8, 0.3, 0.2))
+    assert not any(step["spike"] for line in toy.lines() for step in line["steps"])
+    toy.step(epochs=(2.3, 0.8, 0.3, 2.0))
+    assert [step["spike"] for step in toy.lines()[-1]["steps"]] == [False, False, False, True]
 
 
-@pytest.mark.parametrize("active", [0.0, 1e-8], ids=["no gradient", "a small KL term"])
-def test_steps_with_nothing_to_learn_do_not_drag_the_threshold_down(active):
-    trigger, _ = warmed_up()
-    before = trigger.limits(mass())
-    assert not any(step(trigger, 50, active=active) for _ in range(200))
-    assert trigger.limits(mass()) == before
+@pytest.mark.parametrize("noise", [0.0, 0.007], ids=["no gradient", "rounding noise"])
+@pytest.mark.parametrize("earlier", [0, 20], ids=["cold start", "later"])
+def test_steps_with_nothing_to_learn_teach_the_threshold_nothing(tmp_path, noise, earlier):
+    toy = Toy(tmp_path)
+    assert untouched([*toy.run(earlier), *toy.run(40, advantage=noise), *toy.run(20)])
+    assert toy.step(gain=10).spike
 
 
-def test_the_history_survives_json():
-    trigger, resumed = warmed_up()[0], Trigger("auto", 16)
-    resumed.load_state_dict(json.loads(json.dumps(trigger.state_dict())))
-    assert resumed.limits(mass()) == trigger.limits(mass())
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"on_spike": "skip"}, {"always_search": 0, "max_time_share": 1e-9}, {"bisect_budget_steps": 0}],
+    ids=str,
+)
+def test_a_lasting_jump_becomes_the_new_level_and_is_announced(tmp_path, settings):
+    toy = warmed_up(tmp_path, **settings)
+    outcomes = toy.run(25, gain=10)
+    assert 1 <= longest_loss(outcomes) <= 5 and untouched(outcomes[6:])
+    assert [rule for _, rule in toy.warnings()].count("level_moved") == 1
+    assert toy.step(gain=100).spike
+
+
+def test_a_pinned_threshold_holds_and_the_warning_is_repeated_ever_more_rarely(tmp_path):
+    toy = Toy(tmp_path, grad_norm_threshold=1e-3, on_spike="skip", bisect_budget_steps=0)
+    assert not any(each.apply for each in toy.run(120))
+    steps = [step for step, _ in toy.warnings()][-4:]
+    gaps = [later - earlier for earlier, later in itertools.pairwise(steps)]
+    assert steps[-1] > 100 and gaps[0] < gaps[1] < gaps[2]
+    assert (toy.conclusion()["state"], toy.conclusion()["advice"]["overrides"]) == (
+        "failed",
+        ['grad_norm_threshold="auto"'],
+    )
+
+
+def test_searches_that_are_backed_off_do_not_lose_updates_without_bound(tmp_path):
+    toy = warmed_up(tmp_path, always_search=0, max_time_share=1e-9)
+    outcomes = toy.run(40, weight=1e4)
+    assert all(each.spike for each in outcomes) and 1 <= sum(not each.apply for each in outcomes) <= 5
+
+
+@pytest.mark.parametrize("on_spike", ["drop", "skip", "stop"])
+def test_an_ordinary_step_is_applied_with_no_alarm_and_no_search(tmp_path, on_spike):
+    toy = warmed_up(tmp_path, on_spike=on_spike, always_search=1, max_time_share=1e-9)
+    steep = torch.ones(ROWS, 12, 1)
+    for gain in range(20, 200, 5):  # until one token of an ordinary step has carried its norm just over the limit
+        steep[3, 1] = gain
+        outcome = toy.step(gain=steep)
+        if outcome.grad_norm > toy.metrics["gradloc/norm_threshold"]:
+            break
+    assert untouched([outcome]) and not outcome.stop and not toy.warnings()
+    assert [(each["cause"], each["probes"]) for each in toy.records()] == [("ordinary", 0)]
+    toy.step(weight=1e4)
+    assert toy.records()[-1]["verdict"] == "tokens"
+
+
+@pytest.mark.parametrize("earlier", [0, 3])
+def test_a_fault_in_the_warm_up_is_searched_and_not_learnt(tmp_path, earlier):
+    toy = Toy(tmp_path)
+    toy.run(earlier)
+    assert toy.step(weight=1e12 if not earlier else 1e4).spike and toy.records()[0]["verdict"] == "tokens"
+    assert untouched(toy.run(20)) and toy.step(gain=10).spike
+
+
+def test_a_run_that_sits_far_above_the_clip_is_searched_once_and_loses_nothing(tmp_path):
+    toy = Toy(tmp_path)
+    assert untouched(toy.run(40, gain=100))
+    [record] = toy.records()
+    assert record["profile"] and record["cause"] == "ordinary" and not toy.warnings()
+
+
+@pytest.mark.parametrize(("rise", "state"), [(3, "healthy"), (50, "at_risk")])
+def test_a_slow_climb_is_noticed_and_profiled_but_a_threefold_rise_is_not(tmp_path, rise, state):
+    toy = Toy(tmp_path)
+    assert untouched([toy.step(gain=min(1.02**step, rise)) for step in range(170)])
+    assert toy.conclusion()["state"] == state
+    assert bool(list(tmp_path.glob("profile_*.json"))) == bool(toy.warnings()) == (state != "healthy")
+
+
+def test_overflows_are_routine_until_the_back_off_has_not_cured_them(tmp_path, capsys):
+    toy = Toy(tmp_path, on_spike="report", scaler=torch.amp.GradScaler("cpu"))
+    assert not any(each.spike for each in [*toy.run(3, amplify=math.inf), *toy.run(5)]) and not toy.warnings()
+    assert any(each.spike for each in toy.run(12, amplify=math.inf))
+    assert (toy.conclusion()["state"], toy.conclusion()["cause"]) == ("failed", "nonfinite")
+    main(["show", str(tmp_path)])
+    assert "15 of 20 optimizer steps were not finite" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_resumed_run_judges_as_the_whole_one_does(tmp_path):
+    def run(folder, resumes):
+        toy = warmed_up(folder, on_spike="skip", bisect_budget_steps=0)
+        toy.run(3, gain=10)
+        if resumes:
+            toy.watcher.save(folder)
+            with torch.random.fork_rng():
+                toy = Toy(folder, on_spike="skip", bisect_budget_steps=0)
+            toy.watcher.load(folder)
+            toy.global_step = 23
+        toy.run(10, gain=10)
+        return [(line["steps"], line["conclusion"], line["warnings"]) for line in toy.lines()]
+
+    assert run(tmp_path / "whole", False) == run(tmp_path / "resumed", True)
 
 
 def test_searches_keep_to_their_share_of_time(monkeypatch):

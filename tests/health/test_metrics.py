@@ -8,12 +8,13 @@ import sys
 
 import pytest
 import torch
+from support.sums import metrics_of, sums_of
+from support.toy import Toy
 
 from gradloc._batch import MicroBatch
 from gradloc._detect import group_sums as groups
 from gradloc._detect.health import Health
 
-QUIET = {"grad_norm": 0.5, "grad_clip": 1.0, "spike": False, "action": "none"}
 OPTIONAL = [field.name for field in dataclasses.fields(MicroBatch) if field.default is None]
 
 
@@ -43,10 +44,12 @@ def take(batch, log_probs, rows):
     return MicroBatch(**values, groups=[batch.groups[row] for row in rows]), log_probs[rows]
 
 
-def measure(*ranks, host=None):
+def measure(*steps, host=None):
+    """Each optimizer step is a list of micro-batches, with their log-probs."""
     health = Health()
-    health.update(sum(health.sums(seen, held_out=True) for seen in ranks).tolist(), **QUIET)
-    return {name.removeprefix("gradloc/"): value for name, value in health.finish(host or {})[0].items()}
+    for seen in steps:
+        health.update(sums_of(seen).tolist(), fresh=False, clipped=False)
+    return metrics_of(health, host)
 
 
 def test_token_metrics_equal_their_definitions():
@@ -66,6 +69,13 @@ def test_token_metrics_equal_their_definitions():
         "health/extreme_ratio_share": ((now[live] - old).abs() > math.log(5)).double().mean(),
         "health/advantage_size": batch.advantages[live].double().abs().mean(),
         "health/zero_variance_share": 1 / 6,
+        "health/reward": batch.rewards.double().mean(),
+        "health/response_length": live.sum(1).double().mean(),
+        "pipeline/gap": rho.log().square().mean().sqrt(),
+        "pipeline/gap_one_sided": rho.log().sum() / rho.log().abs().sum(),
+        "pipeline/gap_bend": torch.stack([rho.log(), old - rho.log() / 2]).corrcoef()[0, 1],
+        "pipeline/gap_with_advantage": torch.stack([rho.log(), batch.advantages[live]]).corrcoef()[0, 1],
+        "update/policy_shift": (now[live] - old).square().mean().sqrt(),
     }
     metrics = measure([(batch, now)])
     assert all(expected.values())
@@ -77,11 +87,11 @@ def test_the_split_over_ranks_and_mini_batches_does_not_matter():
     pieces = [take(batch, now, rows) for rows in torch.randperm(48).split(6)]
     health = Health()
     for step in (pieces[:4], pieces[4:]):
-        ranks = (step[:1], step[1:], [])
-        health.update(sum(health.sums(seen, held_out=True) for seen in ranks).tolist(), **QUIET)
-    split = {name.removeprefix("gradloc/"): value for name, value in health.finish({})[0].items()}
-    assert split["held_out/gain"] is not None
-    assert split == pytest.approx(measure([(batch, now)]))
+        health.update((sums_of(step[:1]) + sums_of(step[1:])).tolist(), fresh=False, clipped=False)
+    # The first is that of the worst optimizer step. The second also pairs a full row's end with the next row's start.
+    apart = dict.fromkeys(["update/policy_shift", "pipeline/gap_when_shifted"])
+    assert metrics_of(health)["held_out/gain"] is not None
+    assert metrics_of(health) | apart == pytest.approx(measure([(batch, now)]) | apart)
 
 
 def test_widths_may_differ_but_then_say_nothing_about_truncation():
@@ -90,7 +100,8 @@ def test_widths_may_differ_but_then_say_nothing_about_truncation():
     narrow, narrow_now = take(batch, now, short.nonzero().flatten())
     cut = {name: value[:, :-5] for name, value in vars(narrow).items() if torch.is_tensor(value) and value.ndim == 2}
     seen = [(dataclasses.replace(narrow, **cut), narrow_now[:, :-5]), take(batch, now, (~short).nonzero().flatten())]
-    assert measure(seen) == pytest.approx({**measure([(batch, now)]), "health/truncated_share": None})
+    apart = {"pipeline/gap_when_shifted": None}
+    assert measure(seen) | apart == pytest.approx(measure([(batch, now)]) | apart | {"health/truncated_share": None})
 
 
 def test_nan_under_the_mask_changes_nothing():
@@ -106,7 +117,7 @@ def test_nan_under_the_mask_changes_nothing():
 def test_one_bad_live_value_leaves_the_sums_finite(name, value):
     batch, now = make_batch()
     getattr(batch, name).view(48, -1)[9, 0] = value
-    assert Health().sums([(batch, now)], held_out=True).isfinite().all()
+    assert sums_of([(batch, now)]).isfinite().all()
 
 
 @pytest.mark.parametrize("missing", [[name] for name in OPTIONAL] + [OPTIONAL], ids="+".join)
@@ -132,14 +143,13 @@ def test_what_the_host_logs_comes_first():
 
 
 def test_no_name_falls_into_a_max_or_min_reduction():
-    assert not [name for name in Health().finish({})[0] if "max" in name or "min" in name]
+    assert not [name for name in metrics_of(Health()) if "max" in name or "min" in name]
 
 
-def test_clipped_share_counts_only_steps_that_met_the_clip():
-    health = Health()
-    for norm, action in ((0.5, "none"), (2.0, "none"), (0.0, "none"), (math.nan, "none"), (9.0, "skipped")):
-        health.update([0.0] * Health.SIZE, grad_norm=norm, grad_clip=1.0, spike=False, action=action)
-    assert health.finish({})[0]["gradloc/health/clipped_share"] == pytest.approx(1 / 3)
+def test_clipped_share_counts_only_steps_that_met_the_clip(tmp_path):
+    toy = Toy(tmp_path, grad_norm_threshold=1e9, bisect_budget_steps=0)
+    assert toy.step(epochs=(1, 100, 1, math.nan)).apply
+    assert toy.metrics["gradloc/health/clipped_share"] == pytest.approx(1 / 3)
 
 
 @pytest.mark.parametrize("prompts", [300, 8192])
@@ -170,14 +180,14 @@ def test_sums_never_read_the_device():
     batch, now = make_batch()
     meta = {name: value.to("meta") for name, value in vars(batch).items() if torch.is_tensor(value)}
     batch, now = dataclasses.replace(batch, **meta), now.to("meta")
-    sums = Health().sums([(batch, now)], held_out=True)
-    assert (sums.shape, sums.dtype, sums.device.type) == ((Health.SIZE,), torch.float64, "meta")
-    assert Health().in_sample_sums([(batch, now, now)]).shape == (Health.IN_SAMPLE_SIZE,)
+    sums = sums_of([(batch, now)])
+    assert (sums.shape, sums.dtype, sums.device.type) == ((Health().size,), torch.float64, "meta")
+    assert Health().in_sample_sums([(batch, now, now)]).shape == (groups.SIZE,)
 
 
 def test_sums_leave_the_batch_untouched():
     batch, now = make_batch()
     tensors = [now, *filter(torch.is_tensor, vars(batch).values())]
     copies = [tensor.clone() for tensor in tensors]
-    Health().sums([(batch, now)], held_out=True)
+    sums_of([(batch, now)])
     assert all(map(torch.equal, tensors, copies))

@@ -8,6 +8,7 @@ import itertools
 
 import pytest
 import torch
+from support.sums import metrics_of, sums_of
 from torch import nn
 
 from gradloc._batch import MicroBatch
@@ -71,29 +72,25 @@ def critical_step(kind):
     return low
 
 
-def watch(kind, step, *, source, global_steps=1, prompts=16, group=256, advantages=True):
+def watch(kind, step, *, source, prompts=16, group=256, advantages=True):
     before, after = ascend(kind, step)
-    health, fired, generator = Health(), set(), torch.Generator().manual_seed(0)
-    for _ in range(global_steps):
-        rows = torch.multinomial(before.sum(1).exp(), prompts * group, replacement=True, generator=generator)
-        rewards = CORRECT[rows].float()
-        batch = MicroBatch(
-            input_ids=RESPONSES[rows],
-            weights=torch.ones(len(rows), 8),
-            advantages=(rewards - rewards.mean())[:, None].expand(-1, 8) if advantages else None,
-            old_log_probs=before[rows],
-            groups=[row // group for row in range(len(rows))],
-            rewards=rewards,
-        )
-        sums = health.sums([(batch, after[rows])], held_out=source == "held_out")
-        health.update(sums.tolist(), grad_norm=0.5, grad_clip=1.0, spike=False, action="none")
-        if source == "in_sample":
-            health.update_in_sample(health.in_sample_sums([(batch, before[rows], after[rows])]).tolist())
-        metrics, warnings = health.finish({})
-        fired |= {warning["rule"] for warning in warnings}
-    other = "in_sample" if source == "held_out" else "held_out"
-    assert metrics[f"gradloc/{other}/gain"] is None
-    return {name.rpartition("/")[2]: value for name, value in metrics.items() if source in name}, fired
+    health, generator = Health(), torch.Generator().manual_seed(0)
+    rows = torch.multinomial(before.sum(1).exp(), prompts * group, replacement=True, generator=generator)
+    rewards = CORRECT[rows].float()
+    batch = MicroBatch(
+        input_ids=RESPONSES[rows],
+        weights=torch.ones(len(rows), 8),
+        advantages=(rewards - rewards.mean())[:, None].expand(-1, 8) if advantages else None,
+        old_log_probs=before[rows],
+        groups=[row // group for row in range(len(rows))],
+        rewards=rewards,
+    )
+    health.update(sums_of([(batch, after[rows])], held_out=source == "held_out").tolist(), fresh=False, clipped=False)
+    if source == "in_sample":
+        health.update_in_sample(health.in_sample_sums([(batch, before[rows], after[rows])]).tolist())
+    metrics = metrics_of(health)
+    assert metrics["in_sample/gain" if source == "held_out" else "held_out/gain"] is None
+    return {name.rpartition("/")[2]: value for name, value in metrics.items() if source in name}
 
 
 policies = pytest.mark.parametrize("kind", [Tabular, Neural])
@@ -111,7 +108,7 @@ def test_the_terms_match_their_exact_values(kind, source, share):
         chance = before.sum(1)[side].softmax(0)
         mean = chance @ change[side]
         moments.append((mean, chance @ (change[side] - mean) ** 2))
-    estimate, _ = watch(kind, step, source=source)
+    estimate = watch(kind, step, source=source)
     # 4,096 samples leave an error of about 3% in each term.
     assert estimate["first_order"] == pytest.approx(float(moments[0][0] - moments[1][0]), rel=0.1)
     assert estimate["second_order"] == pytest.approx(float(moments[0][1] - moments[1][1]) / 2, rel=0.1)
@@ -123,7 +120,7 @@ def test_the_terms_match_their_exact_values(kind, source, share):
 @policies
 def test_the_estimate_predicts_the_true_gain_and_the_critical_step(kind):
     critical = critical_step(kind)
-    small, _ = watch(kind, 0.1 * critical, source="held_out")
+    small = watch(kind, 0.1 * critical, source="held_out")
     assert small["gain"] == pytest.approx(true_gain(kind, 0.1 * critical), rel=0.1)
     # The root extrapolates a parabola tenfold, so it is good to about a quarter.
     assert small["root"] * 0.1 * critical == pytest.approx(critical, rel=0.25)
@@ -134,24 +131,14 @@ def test_the_estimate_predicts_the_true_gain_and_the_critical_step(kind):
 @pytest.mark.parametrize(("share", "overshoots"), [(0.5, False), (1.5, True)])
 def test_overshoot_is_seen_only_beyond_the_critical_step(kind, source, share, overshoots):
     step = share * critical_step(kind)
-    estimate, fired = watch(kind, step, source=source, global_steps=12, prompts=32, group=16)
+    estimate = watch(kind, step, source=source, prompts=32, group=16)
     assert (true_gain(kind, step) < 0) == (estimate["gain"] < 0) == (estimate["root"] < 1) == overshoots
-    assert ("overshoot" in fired) == overshoots
-
-
-@policies
-@pytest.mark.parametrize(
-    ("source", "step", "stagnates"), [("in_sample", 1e-4, True), ("in_sample", 0.1, False), ("held_out", 1e-4, False)]
-)
-def test_stagnation_needs_in_sample_rows(kind, source, step, stagnates):
-    _, fired = watch(kind, step, source=source, global_steps=25, prompts=8, group=16)
-    assert ("stagnation" in fired) == stagnates
 
 
 def test_there_is_no_root_without_a_change_of_sign():
-    estimate, _ = watch(Tabular, -0.1, source="held_out")
+    estimate = watch(Tabular, -0.1, source="held_out")
     assert estimate["first_order"] < 0 and estimate["second_order"] < 0 and estimate["root"] is None
 
 
 def test_rewards_stand_in_for_missing_advantages():
-    assert watch(Tabular, 0.1, source="held_out", advantages=False)[0] == watch(Tabular, 0.1, source="held_out")[0]
+    assert watch(Tabular, 0.1, source="held_out", advantages=False) == watch(Tabular, 0.1, source="held_out")

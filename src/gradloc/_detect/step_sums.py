@@ -1,13 +1,15 @@
 """The sums by which a step's gradient norm is judged."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
 
+from gradloc._backends.recorded import RecordedPass
 from gradloc._batch import NEGLIGIBLE_ADVANTAGE
-from gradloc._detect.flat import FlatTokens, total
+from gradloc._detect.flat import FlatTokens, on_device, total
 
 # In 16 bits a probability above 0.996 reads as 1, but its token still has a gradient.
 _LEAST_DOUBT = 0.004
@@ -19,6 +21,7 @@ class StepSums:
 
     A token has the aggregation weight w, the advantage A, the cotangent c and the doubt q = 1 - probability. Its load
     is c / w, and e = c q estimates its gradient. Its usual load u is its load, capped at the run's usual advantage.
+    The backward signal at an input position has the norm s.
     """
 
     tokens: float
@@ -35,12 +38,26 @@ class StepSums:
     estimate_4: float  # e^4
     advantage_by_estimate: float  # e^2 A^2
     multiplier_by_estimate: float  # e^2 (load / A)^2
+    estimate_root: float  # e^(1/2)
     rows: float
+    signal_sq: float  # s^2, over input positions
+    signal_root: float  # s^(1/2)
 
     @property
     def scales(self) -> tuple[float, float]:
         """What the norm of an ordinary step is proportional to: with the actual weights, and as if they were equal."""
         return math.sqrt(self.usual_weighted_sq), self.weight / self.tokens * math.sqrt(self.usual_sq)
+
+    @property
+    def bulk(self) -> float:
+        """The factor by which the model has put the backward signal into fewer places than e has; 0 if it is unknown.
+
+        Sums of roots hardly feel a few large terms. So this follows the norm when a token or two have a large gradient,
+        as in healthy runs, but not when the whole gradient grows.
+        """
+        if not 0 < self.signal_root * self.estimate_2 < math.inf:
+            return 0.0
+        return math.sqrt(self.signal_sq / self.estimate_2) * (self.estimate_root / self.signal_root) ** 2
 
     @property
     def large_advantage(self) -> float:
@@ -59,7 +76,7 @@ class StepSums:
         return first, second
 
     def without_culprits(self) -> "StepSums":
-        """For a spike's remainder. The scales hardly feel a few culprits, but the factors are theirs alone."""
+        """For a spike's remainder. The scales hardly feel a few culprits, but the factors and the signal are theirs."""
         return replace(
             self,
             advantage_by_estimate=0,
@@ -67,6 +84,7 @@ class StepSums:
             advantage_2=self.tokens,
             advantage_4=self.tokens,
             advantage=0,
+            signal_root=0,
         )
 
     @property
@@ -75,8 +93,20 @@ class StepSums:
         return self.estimate_2 / self.estimate_4 * self.estimate_2 if self.estimate_4 else 1.0
 
 
-def step_sums(tokens: FlatTokens, usual_advantage: float, data_size: int) -> Tensor:
-    """This rank's part of the fields of `StepSums`, in their order."""
+def step_sums(
+    passes: Sequence[RecordedPass], tokens: FlatTokens | None, usual_advantage: float, data_size: int
+) -> Tensor:
+    """This rank's part of the fields of `StepSums`. A rank that does not speak for its rows has no `tokens`."""
+    vector = torch.zeros(len(fields(StepSums)), dtype=torch.float64, device=passes[0].device)
+    if tokens is not None:
+        vector[:-2] = _token_sums(tokens, usual_advantage, data_size)
+    if signals := [on_device(each.signal, vector.device).flatten() for each in passes if each.signal is not None]:
+        signal = torch.cat(signals).double()
+        vector[-2:] = torch.stack([signal.square(), signal.sqrt()]).sum(dim=1)
+    return vector
+
+
+def _token_sums(tokens: FlatTokens, usual_advantage: float, data_size: int) -> Tensor:
     load, weights = (tokens.pull / tokens.weights).nan_to_num(1), tokens.weights / data_size
     advantage = torch.where(tokens.with_advantage, tokens.advantages, load)
     size, doubt, least = advantage.abs(), tokens.doubt.clamp(min=_LEAST_DOUBT), NEGLIGIBLE_ADVANTAGE * usual_advantage
@@ -87,5 +117,6 @@ def step_sums(tokens: FlatTokens, usual_advantage: float, data_size: int) -> Ten
         *(weights, weights.square(), weights.square() * (size > least), usual, usual * weights.square()),
         *(torch.where(tokens.with_advantage, advantage, 0), size**2, size**4, (load * weights).square()),
         *(estimates, estimates.square(), estimates * size**2, estimates * (load / size.clamp(min=least)).square()),
+        estimates**0.25,
     )
     return torch.cat([sums, sums.new_full((1,), sum(len(each.rows) for each in tokens.passes))])

@@ -1,4 +1,4 @@
-"""When a gradient norm is a spike. docs/method.md gives the reasons for the rules, and docs/study.md their record."""
+"""When a gradient norm is a spike. docs/threshold.md gives the reasons for the rules, and docs/study.md their record."""
 
 import math
 from collections import deque
@@ -13,7 +13,8 @@ _KEPT, _COMPARED, _FEWEST_ALIKE = 128, 32, 4
 # The learnt limit is this many robust deviations above the median, on a log scale, but within these multiples of it.
 # The upper one leaves room under a tenfold spike. Before a step has enough like it, only the last one is safe.
 _DEVIATIONS, _LEAST_MARGIN, _MOST_MARGIN, _UNFAMILIAR_MARGIN = 5.0, 3.0, 5.0, 10.0
-# A gradient that rests on n tokens varies by up to 1 + this / sqrt(n) beyond that of a large batch.
+# A gradient that rests on n tokens varies by up to 1 + this / sqrt(n) beyond that of a large batch. Once the backward
+# signal has accounted for its steepest tokens, 1 + this / n is left.
 _FEW_TOKENS = 6.0
 # Multiples of the clip limit: a spike even with nothing to compare it to; worth a look at once; and if it lasts.
 _ABSURD, _FAR_ABOVE_CLIP, _ABOVE_CLIP = 1000.0, 100.0, 10.0
@@ -50,6 +51,7 @@ class _Seen:
     norm: float
     advantage: float
     multiplier: float
+    bulk: float  # as in `StepSums`
 
 
 class Trigger:
@@ -170,12 +172,12 @@ class Trigger:
         if small and (self._advantages or sums.one_signed or not sums.advantage_2):
             return None
         logs = [math.log(norm / scale) if 0 < norm < math.inf else math.nan for scale in sums.scales]
-        seen = _Seen(logs[0], logs[1], min(epoch, 3), sums.tokens / sums.rows, norm, *sums.factors)
+        seen = _Seen(logs[0], logs[1], min(epoch, 3), sums.tokens / sums.rows, norm, *sums.factors, sums.bulk)
         if self._inherited and sums.active_weight_sq:
             old_scale = math.sqrt(sums.active_weight_sq)
             change, inherited, self._inherited = math.log(old_scale / sums.scales[0]), self._inherited, []
             for level, if_equal in inherited:
-                like = replace(seen, advantage=1.0, multiplier=1.0, norm=math.exp(level) * old_scale)
+                like = replace(seen, advantage=1.0, multiplier=1.0, bulk=0.0, norm=math.exp(level) * old_scale)
                 self._add(replace(like, level=level + change, level_if_equal=if_equal + change))
         return seen if all(map(math.isfinite, astuple(seen))) else None
 
@@ -201,7 +203,11 @@ class Trigger:
         limit = min(norm * margin for norm, margin in zip(usual, margins, strict=True))
         if not self._has_usual_factors(seen):
             return limit, 0.0
-        return limit, min(usual) * max(*margins, _MOST_MARGIN) * (1 + _FEW_TOKENS / math.sqrt(sums.effective_tokens))
+        widest, count = max(*margins, _MOST_MARGIN), sums.effective_tokens
+        most = min(usual) * (1 + _FEW_TOKENS / math.sqrt(count))
+        if seen.bulk and (bulks := [math.exp(each.level) / each.bulk for each in steps if each.bulk]):
+            most = min(most, median(bulks) * seen.bulk * sums.scales[0] * (1 + _FEW_TOKENS / count))
+        return limit, widest * most
 
     def _has_usual_factors(self, seen: _Seen) -> bool:
         """Whether its advantages, its ratios and the spread of its weights are what this run's ordinary steps have."""

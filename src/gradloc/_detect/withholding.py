@@ -6,8 +6,9 @@ from typing import Any
 from gradloc._detect.trigger import MOST_WITHHELD
 
 _WINDOW = 64
-# Each of these halves the loss scale, so that the usual first one of 65,536 has come down to 256.
-_MOST_OVERFLOWS = 8
+
+MOST_OVERFLOWS = 8
+"""Each of these halves the loss scale, so that the usual first one of 65,536 has come down to 256."""
 
 
 class Withholding:
@@ -35,7 +36,7 @@ class Withholding:
         return losing or (learns and self._unblamed >= MOST_WITHHELD - 1)
 
     def overflows_persist(self, loss_scale: float) -> bool:
-        return self._overflows >= _MOST_OVERFLOWS and loss_scale <= 2**16 / 2**_MOST_OVERFLOWS
+        return self._overflows >= MOST_OVERFLOWS and loss_scale <= 2**16 / 2**MOST_OVERFLOWS
 
     def note(self, *, finite: bool, withheld: bool = False, searched: bool = False, culprit: bool = False) -> None:
         self._overflows = 0 if finite else self._overflows + 1

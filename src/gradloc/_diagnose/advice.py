@@ -34,6 +34,11 @@ class Host:
         self.config: dict[str, Any] = {}
         """The values in force, by key, as far as they are known."""
 
+    @property
+    def skips_nonfinite_steps(self) -> bool:
+        """Whether it does so by itself."""
+        return False
+
     def number(self, name: str) -> Any:
         """Its value in force; None if that is not known."""
         return self.config.get(self.NUMBERS.get(name, ""))

@@ -6,10 +6,11 @@ from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from gradloc._detect.withholding import MOST_OVERFLOWS
 from gradloc._diagnose import run_causes
 from gradloc._diagnose.advice import Host, Option, advise
 from gradloc._diagnose.history import History, RewardTrend
-from gradloc._diagnose.run_causes import CLIMB, MOVE, TESTS, Run
+from gradloc._diagnose.run_causes import CLIMB, MOVE, TESTS, Run, entropy_rise
 from gradloc._diagnose.wording import number, where_it_lies
 from gradloc._record import Advice, Alert, Conclusion, HealthLine, Profile
 
@@ -51,7 +52,7 @@ class RunDiagnosis:
         self._history, self._reward = History(), RewardTrend()
         self._symptoms: dict[str, Symptom] = {}  # by test
         self._spikes: dict[str, Symptom] = {}  # by cause: the latest, and how many there were in close succession
-        self._totals = dict.fromkeys(("steps", "updates", "spikes", "nonfinite", "first_step"), 0)
+        self._totals = dict.fromkeys(("steps", "updates", "spikes", "nonfinite", "overflows", "first_step"), 0)
         self._said: list[Any] = [None, None, 0, _FIRST_REPEAT]  # the state, the cause, the step, the next gap
         self._profile: Profile | None = None
         self._profiled: list[str] = []  # the turns of the run that have had their profile
@@ -90,7 +91,9 @@ class RunDiagnosis:
         for test, steps in TESTS.items():
             name, earlier = test.__name__, self._symptoms.get(test.__name__)
             if cause := test(run):
-                since = earlier.since if earlier else max(self._step + 1 - steps, self._totals["first_step"])
+                first = max(self._step + 1 - (cause.steps or steps), self._totals["first_step"])
+                spikes = self._spikes.get(cause.name)
+                since = earlier.since if earlier else min(first, spikes.since) if spikes else first
                 advice = advise(cause.options, self._host)
                 self._symptoms[name] = Symptom(cause.name, cause.explanation, advice, since, self._step)
             elif earlier and not fell and self._step - earlier.until >= _FORGOTTEN:
@@ -128,13 +131,16 @@ class RunDiagnosis:
         totals["first_step"] = totals["first_step"] if totals["steps"] else line.global_step
         for name, count in {"steps": 1, "updates": len(line.steps), "nonfinite": len(bad)}.items():
             totals[name] += count
-        totals["spikes"] += sum(step.spike for step in line.steps)
+        for step in line.steps:
+            totals["spikes"] += step.spike
+            totals["overflows"] = totals["overflows"] + 1 if step in bad and not step.spike else 0  # in a row
 
     def _turns(self) -> list[str]:
         """The ways in which the run has turned that a profile could explain."""
         rise = self._history.level("norm_rise", 1)
         turns = [f"climb {int(math.log(rise, CLIMB))}"] if rise > CLIMB else []
-        return turns + ["fall"] * (self._reward.fall is not None)
+        blurs = self._history.level("health/entropy_coefficient", 1) > 0 and entropy_rise(self._history) is not None
+        return turns + ["fall"] * (self._reward.fall is not None) + ["entropy"] * blurs
 
     def _leading(self) -> Symptom | None:
         """Values that are not finite come first, then the tests in their order, then spikes that recur."""
@@ -159,7 +165,7 @@ class RunDiagnosis:
     def _conclude(self) -> Conclusion:
         reward, totals, symptom = self._reward, self._totals, self._leading()
         lost = self._history.last("lost_share", 5) or self._history.last("lost_share", 3)
-        stalled = bool(lost) and fmean(lost) > 0.9
+        stalled = bool(lost) and fmean(lost) > 0.9 and not 0 < totals["overflows"] <= MOST_OVERFLOWS
         if symptom is None and reward.fall is None and not stalled:
             return self._without_trouble()
 
@@ -188,6 +194,9 @@ class RunDiagnosis:
 
     def _unexplained(self) -> Symptom:
         """What has changed, for a run whose trouble fits no cause."""
+        if self._totals["overflows"] > MOST_OVERFLOWS:
+            text = "If you train in float16, use bfloat16. Otherwise look for a NaN in the loss."
+            return Symptom("nonfinite", "The latest ones were not searched.", advise((Option(text),), self._host))
         sentences = ["The evidence fits none of the causes that GradLoc knows."]
         for name, words in {"health/entropy": "Entropy", "health/response_length": "The response length"}.items():
             first, now = self._history.first(name)[:3], self._history.level(name, 3)
@@ -202,6 +211,11 @@ class RunDiagnosis:
         flat = self._history.recent("health/zero_variance_share", run_causes.COLD_START)
         if flat and min(flat) == 1 and reward.rewards and reward.spread < 1e-6:
             return Conclusion(state="too_early", explanation="All responses have had the same reward so far.")
+        if totals["overflows"] == totals["updates"] > 0:
+            text = (
+                f"All {totals['updates']} optimizer step(s) so far were not finite, as while a loss scale comes down."
+            )
+            return Conclusion(state="too_early", explanation=text)
         if totals["steps"] < _TOO_EARLY:
             return Conclusion(state="too_early", explanation=f"Nothing is wrong so far, in {totals['steps']} step(s).")
         sentences = [f"Nothing is wrong after {totals['steps']:,} steps."]

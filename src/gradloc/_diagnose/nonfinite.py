@@ -1,6 +1,6 @@
 """The cause `nonfinite`: the first tensor, term or layer that is NaN or infinite, and in which pass."""
 
-from gradloc._diagnose.advice import Option
+from gradloc._diagnose.advice import Host, Option
 from gradloc._diagnose.cause import Cause
 from gradloc._diagnose.evidence import Evidence, NotFinite
 
@@ -30,10 +30,15 @@ _SOURCES = {
 
 
 def nonfinite_cause(
-    found: NotFinite | None, first_bad: tuple[str | None, str] | None, evidence: Evidence, *, droppable: bool
+    found: NotFinite | None,
+    first_bad: tuple[str | None, str] | None,
+    evidence: Evidence,
+    host: Host,
+    *,
+    droppable: bool,
 ) -> Cause:
     """`first_bad` is the layer and the pass in which the model's own values turn bad, if they do."""
-    precision: list[Option] = []
+    options: list[Option] = []
     if found is not None and found.source != "log_probs":
         plain = f"The value in {found.source} is not finite", f"Find where that value in {found.source} comes from."
         sentence, advice = _SOURCES.get(found.source, plain)
@@ -49,7 +54,9 @@ def nonfinite_cause(
         if direction == "backward":
             advice = f"Try another attention kernel, and look for a norm of zero in {layer or 'the model'}."
         if evidence.half_precision:
-            precision = [Option("Train in bfloat16, whose range is far wider than that of float16.", "bfloat16")]
-    meanwhile = ("step without it", "drop") if droppable else ("skip such steps", "skip")
-    options = *precision, Option(f"{advice} Until then, {meanwhile[0]}.", "on_spike", meanwhile[1]), Option(advice)
-    return Cause("nonfinite", f"{sentence}.", options)
+            options.append(Option("Train in bfloat16, whose range is far wider than that of float16.", "bfloat16"))
+    if droppable:
+        options.append(Option(f"{advice} Until then, step without it.", "on_spike", "drop"))
+    elif not (host.skips_nonfinite_steps or evidence.half_precision):  # a loss scaler skips them too
+        options.append(Option(f"{advice} Until then, skip such steps.", "on_spike", "skip"))
+    return Cause("nonfinite", f"{sentence}.", (*options, Option(advice)))

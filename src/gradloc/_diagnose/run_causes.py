@@ -3,6 +3,7 @@
 Of those that hold, the first in `TESTS` is the cause. One mistake often shows in the tests after its own as well.
 """
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from statistics import fmean, median
@@ -15,7 +16,7 @@ from gradloc._diagnose.routing import behind_gap
 from gradloc._diagnose.wording import number, percent, term_share, where_it_lies
 from gradloc._record import Profile
 
-GAP, MOVE = "pipeline/gap", "update/kl"
+GAP, MOVE, ENTROPY, FLAT = "pipeline/gap", "update/kl", "health/entropy", "health/zero_variance_share"
 # Log-probs that differ by less than this, as a root mean square in nats, agree. In 16 bits, passes that batch their
 # rows in another way differ by up to about 0.1, and mixtures of experts by most.
 _SAME, _SAME_IN_16_BITS = 0.02, 0.15
@@ -214,25 +215,33 @@ def engine_mismatch(run: Run) -> Cause | None:
 
 
 def auxiliary_loss(run: Run) -> Cause | None:
-    if term_share(run.profile, "auxiliary") < 0.5 or not (run.fell or run.history.level("norm_rise", 1) > CLIMB):
+    if term_share(run.profile, "auxiliary") < 0.5:
+        return None
+    if not (run.fell or run.history.level("norm_rise", 1) > CLIMB or step_size(run)):
         return None
     return shared.lower_auxiliary_loss(where_it_lies(run.profile))
 
 
+def entropy_rise(history: History) -> tuple[float, float] | None:
+    """Its lowest level and its present one, if it has risen by more than it does from step to step."""
+    earlier, now = history.recent(ENTROPY, 50)[:-3], history.level(ENTROPY, 3)
+    windows = [history.first(ENTROPY)[:3], *(earlier[start : start + 5] for start in range(0, len(earlier) - 4, 5))]
+    lowest = min(map(median, filter(None, windows)), default=math.inf)
+    return (lowest, now) if now > 1.25 * lowest else None
+
+
 def entropy_bonus(run: Run) -> Cause | None:
-    history = run.history
-    coefficient, now, first = (
-        history.level("health/entropy_coefficient", 1),
-        history.level("health/entropy", 3),
-        history.first("health/entropy"),
-    )
-    if not coefficient > 0 or not first or not now > 1.25 * (start := median(first[:3])):
-        return None
-    share, advantage = term_share(run.profile, "entropy"), median(history.first("health/advantage_size") or [1])
-    if share < 0.25 and coefficient < 0.05 * advantage:
+    history, share = run.history, term_share(run.profile, "entropy")
+    coefficient, rise = history.level("health/entropy_coefficient", 1), entropy_rise(history)
+    advantage = median(history.first("health/advantage_size") or [1])
+    first, last = history.first(ENTROPY)[:3], history.last(ENTROPY, 3)
+    # A bonus that rivals the advantages needs less proof: entropy creeps up, and the reward does not.
+    if coefficient > advantage / 4 and first and last and min(last) > max(first) and not run.reward.rising:
+        rise = rise or (median(first), median(last))
+    if rise is None or not (share >= 0.25 or coefficient > advantage / 20):
         return None
     return shared.entropy_bonus(
-        f"Entropy has risen from {number(start)} to {number(now)} under an entropy coefficient of "
+        f"Entropy has risen from {number(rise[0])} to {number(rise[1])} under an entropy coefficient of "
         f"{number(coefficient)}, against advantages of about {number(advantage)}."
         + f" The entropy term holds {percent(share)} of the gradient."
         * (share >= 0.25),
@@ -241,16 +250,13 @@ def entropy_bonus(run: Run) -> Cause | None:
 
 
 def step_size(run: Run) -> Cause | None:
-    moves = run.history.recent(MOVE, 5)
-    level = median(moves) if len(moves) >= 3 else 0.0
-    if run.fell:  # what led to the fall may be over, since a collapsed run has little left to learn from
-        largest = sorted(run.history.recent(MOVE, 12), reverse=True)
-        early = len(largest) < 6 and bool(largest)
-        level = max(level, largest[0] if early else largest[2] if len(largest) > 2 else 0.0)
-    # One estimate can be far off, and a run that learns fast moves fast.
-    elif level < 1 and run.reward.rising and "step_size" not in run.held:
+    # Single estimates are far apart, so the largest is left out; but not where it may have ended a young run alone.
+    moves = sorted(run.history.recent(MOVE, 8))
+    if not (run.fell and len(moves) < 6):
+        moves = moves[:-1] if len(moves) >= 3 else []
+    if not moves or (level := fmean(moves)) < shared.TOO_FAR / 2:
         return None
-    if level < shared.TOO_FAR:
+    if level < 1 and run.reward.rising and "step_size" not in run.held:  # a run that learns fast moves fast
         return None
     return shared.step_size("Each batch's updates move the policy by a KL divergence of about", level, run.host)
 
@@ -258,25 +264,25 @@ def step_size(run: Run) -> Cause | None:
 def no_signal(run: Run) -> Cause | None:
     history, reward = run.history, run.reward
     since_fall = sum(step >= reward.fall[0] for step in reward.steps) if reward.fall else 0
-    shares = history.last(
-        "health/zero_variance_share", min(since_fall - 1, COLD_START) if since_fall > 3 else COLD_START
-    )
-    if not shares or fmean(shares) < 0.98:
+    # After a fall, the step of the fall itself may still have had a signal.
+    spans = [COLD_START, *(count for count in (since_fall, since_fall - 1) if 2 <= count < COLD_START)]
+    steps = next((span for span in spans if fmean(history.last(FLAT, span) or [0]) >= 0.98), None)
+    if steps is None:
         return None
-    level, first = reward.level, history.first("health/reward")
+    level, first = fmean(reward.rewards[-min(steps, 5) :] or [math.nan]), history.first("health/reward")
     # A run that had rewards to learn from, and has not lost them, has solved its task.
     if not run.fell and reward.spread > 1e-6 and not (first and level <= first[0]) and level > 0:
         return None
-    if right := level > 0.5 and not run.fell:
-        advice = "Use harder prompts, and check that the reward function can fail a wrong answer."
-    else:
-        advice = "Run the reward function on a right answer. If it works, use easier prompts or a longer length limit."
-    return Cause(
-        "no_signal",
-        f"For {len(shares)} steps, all responses to a prompt have had the same reward, so there is nothing to learn "
-        f"from. The mean reward is {number(level)}: they are all {'right' if right else 'wrong'}.",
-        (Option(advice),),
+    sentence = (
+        f"For {steps} steps, all responses to a prompt have had the same reward, so there is nothing to learn from."
     )
+    right = level > 0.5 and not run.fell
+    if reward.rewards:
+        sentence += f" The mean reward is {number(level)}: they are all {'right' if right else 'wrong'}."
+    advice = "Run the reward function on a right answer. If it works, use easier prompts or a longer length limit."
+    if right:
+        advice = "Use harder prompts, and check that the reward function can fail a wrong answer."
+    return Cause("no_signal", sentence, (Option(advice),), steps)
 
 
 def slow_climb(run: Run) -> Cause | None:

@@ -40,13 +40,13 @@ def unsampled_tokens(explanation: str) -> Cause:
 
 
 TOO_FAR = 0.15
-"""A KL divergence for one batch's updates that is too large. Healthy runs of the tiny model stay under a third of it,
-and large models far below that."""
+"""A KL divergence for one batch's updates that is too large; half of it is, if it lasts. Healthy runs of the tiny model
+average under a quarter of it, and large models far less."""
 
 
 def step_size(measured: str, divergence: float, host: Host) -> Cause:
     """The divergence grows with the square of the step, and the advice aims at a hundredth of a nat."""
     factor = min(max(math.sqrt(divergence / 0.01), 4), 20)
     smaller = lower(host, "learning_rate", factor, f"Lower the learning rate about {factor:.0f}-fold.")
-    explanation = f"{measured} {number(divergence)} nats a token. Over {TOO_FAR} is more than a run usually survives."
+    explanation = f"{measured} {number(divergence)} nats a token. Healthy runs stay under about {TOO_FAR / 4:.2f}."
     return Cause("step_size", explanation, (smaller,))

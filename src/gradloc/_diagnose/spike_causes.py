@@ -97,7 +97,7 @@ def _nonfinite(case: Case) -> Cause | None:
     if measure is not None and math.isfinite(measure.norm):
         return None
     first_bad = (facts["first_bad_layer"], facts["first_bad_pass"]) if "first_bad_pass" in facts else None
-    return nonfinite_cause(case.observed.not_finite, first_bad, case.evidence, droppable=measure is not None)
+    return nonfinite_cause(case.observed.not_finite, first_bad, case.evidence, case.host, droppable=measure is not None)
 
 
 def _input(case: Case) -> Cause | None:
@@ -281,11 +281,11 @@ def cause_of_whole(finding: Finding, evidence: Evidence, norm: float, host: Host
     ):
         first = min(finding.first_bad.values(), key=str, default=None)
         first_bad = None if first is None else (first.layer, first.direction)
-        return nonfinite_cause(evidence.not_finite, first_bad, evidence, droppable=False)
+        return nonfinite_cause(evidence.not_finite, first_bad, evidence, host, droppable=False)
     if finding.reason is not None:
         return _unattributed(finding.reason, host)
     if not math.isfinite(norm):
-        return nonfinite_cause(None, None, evidence, droppable=False)
+        return nonfinite_cause(None, None, evidence, host, droppable=False)
     if evidence.padding_signal > 0.5:
         return padding(f"{percent(evidence.padding_signal)} of the backward signal lies at masked input positions.")
     lies = where_it_lies(profile)

@@ -69,6 +69,10 @@ class VerlHost(Host):
                 found[key] = value
         return found
 
+    @property
+    def skips_nonfinite_steps(self) -> bool:
+        return self.config.get(_STRATEGY) != "megatron"
+
     def read_actor(self, actor_config: Any, optimizer: Any) -> None:
         """What a worker knows by itself. A scheduler keeps the configured rate as `initial_lr`."""
         self.config |= self.values_in(actor_config, f"{_ACTOR}.")

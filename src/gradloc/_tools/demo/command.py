@@ -1,4 +1,4 @@
-"""`gradloc demo`: train for real on CPU, plant a fault, and show what GradLoc found beside it."""
+"""`gradloc demo`: train for real on CPU with a planted fault or a mistaken set-up, and show what GradLoc found."""
 
 import argparse
 import json
@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -43,13 +44,26 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--output", type=Path, default=Path("outputs/demo"), metavar="DIR", help="default: %(default)s")
     parser.add_argument("--tiny", action="store_true", help=f"use a tiny model in place of {task.MODEL}")
     parser.add_argument("--host", choices=HOSTS, default="verl", help="the trainer to run (default: %(default)s)")
+    parser.add_argument(
+        "--case",
+        metavar="NAME",
+        help="plant nothing: make a mistake in a tiny run's set-up, and end with its conclusion; 'list' names them",
+    )
     parser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="settings for the trainer")
     options = parser.parse_intermixed_args(argv)
+    if options.case is not None and options.host != "verl":
+        parser.error("the cases run on verl's FSDP actor; leave out --host")
     # The trainer has a session of its own, so these signals must unwind the stack to end it.
     stops = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGTERM, signal.SIGHUP)}
     try:
         host = cast(Host, import_module(HOSTS[options.host]))
-        return _demo(host, options.output.expanduser().absolute(), options.tiny, options.overrides, terminal())
+        out, console = options.output.expanduser().absolute(), terminal()
+        _check_installed(host)
+        if options.case is None:
+            return _demo(host, out, options.tiny, options.overrides, console)
+        from gradloc._tools.demo.cases.command import run_case  # it needs the packages that were just checked
+
+        return run_case(options.case, out / "bisect_dump", options.overrides, console, partial(_claim, out, console))
     except (DemoError, PatchError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 1
@@ -66,13 +80,16 @@ def terminal() -> Console:
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def _demo(host: Host, out: Path, tiny: bool, overrides: Sequence[str], console: Console) -> int:
+def _check_installed(host: Host) -> None:
     missing = [name for name in host.NEEDS if not find_spec(name)]
     if missing:
         raise DemoError(
             f"the demo needs {', '.join(missing)}. In a checkout, run `make demo`. Otherwise install gradloc again "
             f"from the same wheel or URL, with its extra: gradloc[{host.EXTRA}]"
         )
+
+
+def _demo(host: Host, out: Path, tiny: bool, overrides: Sequence[str], console: Console) -> int:
     _claim(out, console)
     start = time.monotonic()
 

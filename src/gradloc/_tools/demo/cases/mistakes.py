@@ -16,6 +16,9 @@ from gradloc._tools.demo.cases.tasks import FOREIGN, PAD
 
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 
+LATE_START = 12
+"""The step at which a mistake begins in a run that starts well."""
+
 
 class EntropyBonus(Recipe):
     """An entropy coefficient that is as large as the advantages."""

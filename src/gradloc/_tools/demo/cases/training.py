@@ -29,7 +29,7 @@ class Training:
 
     def __init__(self, recipe: Recipe, folder: Path) -> None:
         self.recipe, self._task = recipe, TASKS[recipe.task]
-        self.config = _configure(recipe, folder)
+        self.config = configure(recipe, folder)
         self.model, self._engine = self._task.model(), self._task.model()
         self._generator = torch.Generator().manual_seed(100 * recipe.seed + dist.get_rank())
         actor = omega_conf_to_dataclass(self.config.actor_rollout_ref.actor)
@@ -97,7 +97,8 @@ class Training:
         return data
 
 
-def _configure(recipe: Recipe, folder: Path) -> Any:
+def configure(recipe: Recipe, folder: Path) -> Any:
+    """verl's whole config for the recipe."""
     rows = recipe.prompts * GROUP // recipe.mini_batches // recipe.ranks
     overrides = [
         f"{_ACTOR}.grad_norm_threshold=auto",

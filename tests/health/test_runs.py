@@ -1,0 +1,81 @@
+"""Whole runs through verl's real actor, with live rollouts: one for each mistake in the set-up, and healthy ones."""
+
+import contextlib
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+from gradloc._cli import main
+from gradloc._tools.demo.cases.mistakes import CASES
+from gradloc._tools.demo.cases.recipe import Recipe
+from gradloc._tools.demo.cases.training import Training, configure
+
+START = 6
+# Steps from a mistake's start to the run's end. The others are named within 3.
+LONGER = {"high_rate": 7, "many_updates": 4, "entropy_bonus": 14, "broken_reward": 5, "z_loss": 12}
+DROP = "actor_rollout_ref.actor.gradloc.on_spike=drop"
+
+
+def train(recipe, folder):
+    with contextlib.redirect_stdout(io.StringIO()):
+        run = Training(recipe, folder)
+    for data, _ in run.batches():
+        run.update(data)
+
+
+def explained(folder, capsys):
+    assert main(["explain", str(folder), "--json"]) == 0
+    lines = [json.loads(line) for line in (folder / "health.jsonl").read_text().splitlines()]
+    return json.loads(capsys.readouterr().out), lines
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("rising")])
+def test_the_conclusion_names_the_mistake_and_its_start(ranks, tmp_path, capsys, name):
+    case = CASES[name]
+    start = START if case.can_start_late else 1
+    recipe = case.recipe(seed=5, start=start, steps=start + LONGER.get(name, 3))
+    ranks(recipe.ranks, train, recipe, tmp_path)
+    conclusion, lines = explained(tmp_path, capsys)
+    assert conclusion["cause"] == case.cause and conclusion["state"] in ("at_risk", "failed")
+    assert not any(line["warnings"] for line in lines[: start - 1])
+    assert case.cause in [warning["rule"] for line in lines for warning in line["warnings"]]
+    if case.can_start_late:
+        assert start <= conclusion["since_step"] == conclusion["last_good_step"] + 1 <= start + 2
+
+    # Hydra takes the advice as it is printed, and it changes something.
+    before = configure(recipe, tmp_path)
+    for override in conclusion["advice"]["overrides"]:
+        recipe.overrides = [override]
+        assert configure(recipe, tmp_path) != before
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"steps": 14, "epochs": 4, "rate": 0.7}, {"steps": 40, "rate": 2, "mini_batches": 4, "sorted_by_length": True}],
+    ids=["four epochs", "solved, sorted by length"],
+)
+def test_a_healthy_run_loses_nothing_and_gets_no_warning(ranks, tmp_path, capsys, fields):
+    ranks(1, train, Recipe(seed=5, overrides=[DROP], **fields), tmp_path)
+    conclusion, lines = explained(tmp_path, capsys)
+    assert (conclusion["state"], conclusion["cause"], conclusion["advice"]["overrides"]) == ("healthy", None, [])
+    assert {(step["spike"], step["action"]) for line in lines for step in line["steps"]} == {(False, "none")}
+    assert not any(line["warnings"] for line in lines)
+    assert all(
+        line["metrics"]["gradloc/health/reward"] and line["metrics"]["gradloc/health/response_length"] for line in lines
+    )
+
+
+def test_the_demo_of_a_case_ends_with_its_conclusion(tmp_path):
+    def demo(*args):
+        command = [sys.executable, "-m", "gradloc", "demo", "--output", str(tmp_path), "--case", *args]
+        return subprocess.run(command, capture_output=True, text=True, timeout=600)
+
+    run = demo("top_p")
+    assert run.returncode == 0, run.stderr
+    assert "deliberate mistake" in run.stdout
+    assert "truncated_sampling" in run.stdout.partition("$ gradloc explain")[2]
+    wrong = demo("top-p")
+    assert wrong.returncode == 1 and "top_p" in wrong.stderr and (tmp_path / "bisect_dump/health.jsonl").exists()
