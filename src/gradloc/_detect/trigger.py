@@ -1,4 +1,4 @@
-"""When a gradient norm is a spike. docs/threshold.md gives the reasons for the rules, and docs/study.md their record."""
+"""When a gradient norm is a spike. docs/threshold.md gives the rules, and docs/study.md their record."""
 
 import math
 from collections import deque
