@@ -140,7 +140,7 @@ def test_a_spike_that_is_not_finite(spike, fault, dtype, conclusion, finite):
     result = gradloc.replay(*spike(fault, dtype=dtype))
     first = result.blamed[0]
     assert not math.isfinite(first.recorded_grad_norm)
-    assert sorted({each.precision for each in first.variants if math.isfinite(each.grad_norm)}) == finite
+    assert sorted({each.precision for each in first.variants if 0 < each.grad_norm < math.inf}) == finite
     assert (result.conclusion, result.weights.state) == (conclusion, "same")
 
 

@@ -54,8 +54,8 @@ class DriverLoggers:
         self._latest = weakref.ref(tracking)  # verl closes its loggers when the object dies
 
     def _log(self, log: Callable[..., None], tracking: Any, data: Any, step: int, *args: Any, **kwargs: Any) -> None:
-        self._write(tracking, step)
         log(tracking, data, step, *args, **kwargs)
+        self._write(tracking, step)
 
     def _write(self, tracking: Any, step: int) -> None:
         texts, self._waiting = self._waiting, {}

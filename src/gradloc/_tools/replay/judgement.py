@@ -48,8 +48,8 @@ def judge(target: Target, variants: Sequence[Measured], conditions: Conditions, 
         return "unknown", "Float32 did not run, so nothing shows what rounding does. Try --device cpu."
     if not alike:
         return "unknown", _not_reproduced(target, reference, match)
-    exact = next((each for each in variants if each.precision == "float32" and _is_calm(each, target)), None)
-    if exact is not None:
+    calm = [each for each in variants if each.precision == "float32" and _is_calm(each, target)]
+    if exact := next((each for each in calm if not _ALIKE * each.grad_norm >= alike[0].grad_norm), None):
         return "numerics", (
             f"Its gradient norm is {number(alike[0].grad_norm)} in {_name(alike[0])}, as in training, and only "
             f"{number(exact.grad_norm)} in {_name(exact)}. The same weights and data give no such spike there, so "
@@ -72,8 +72,8 @@ def judge(target: Target, variants: Sequence[Measured], conditions: Conditions, 
 
 def _bad_in_loss(source: str, conditions: Conditions) -> Judged:
     if source in _GIVEN:
-        what = "the aggregation weights" if source == "weights" else source
-        return "data", f"A value of {what} is not finite, before the model has any part. No precision can mend that."
+        what = "aggregation weight" if source == "weights" else source
+        return "data", f"The model's output is finite, but the loss gets a value that is not, in its {what}."
     if source == "loss_scale" and conditions.loss_scale > 1:
         return "numerics", f"The loss's derivative overflows at a loss scale of {number(conditions.loss_scale)}."
     return "unknown", "The value that is not finite arose inside the loss, which a replay does not run."
@@ -122,7 +122,7 @@ def _rounded_ratio(target: Target, variants: Sequence[Measured]) -> Judged | Non
 
 def _data_or_weights(target: Target, reference: Measured, conditions: Conditions) -> Judged:
     """A token's gradient is what the loss asks of it, |cotangent| (1 - p), times the model's gain."""
-    again = "It comes back in float32, so rounding is not the reason."
+    again = "It comes back in float32."
     if isinstance(target.entry, Input):
         if (target.entry.evidence or {}).get("masked"):
             return "data", f"{again} The gradient flows through a position that is padding. Check the masks."

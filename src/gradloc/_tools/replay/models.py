@@ -29,13 +29,14 @@ def load_model(folder: Path, precision: str, attention: str, device: torch.devic
 
     Casting a model that is loaded would round its rotary frequencies too, which training keeps in float32.
     """
-    model, found = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         str(folder),
         dtype=getattr(torch, precision),
         attn_implementation=attention,
         trust_remote_code=False,
         output_loading_info=True,
     )
+    model, found = loaded
     if (folder / "lora_adapter").is_dir():  # where verl's merger puts it
         model.load_adapter(str(folder / "lora_adapter"))
     return model.to(device).eval(), sorted(found["missing_keys"])

@@ -43,14 +43,11 @@ class Scorer:
         scores = []
         for row, chosen in target.parts:
             log_probs, all_tokens = _score(self.logits(row, chosen), row.input_ids[chosen], self.temperature)
-            outputs, cotangents = [log_probs], [row.cotangents[chosen]]
-            if bool(row.entropy_cotangents[chosen].any()):
-                outputs.append(-(all_tokens.exp() * all_tokens).sum(dim=-1))
-                cotangents.append(row.entropy_cotangents[chosen])
-            if not target.bad_in_loss:
-                # The model's own NaN has spoilt these. Kept, they would be NaN in any model; this is an advantage of 1.
-                cotangents = [each.where(each.isfinite(), row.weights[chosen]) for each in cotangents]
-            torch.autograd.backward(outputs, [(each * scale).to(log_probs.device) for each in cotangents])
+            of_log_probs, of_entropy = (each[chosen].to(log_probs.device) * scale for each in _cotangents(row, target))
+            loss = (log_probs * of_log_probs).sum()
+            if bool(of_entropy.any()):
+                loss -= ((all_tokens.exp() * all_tokens).sum(dim=-1) * of_entropy).sum()
+            loss.backward()
             scores.append(log_probs.detach().cpu())
         grads = [each.grad for each in self.model.parameters() if each.grad is not None]
         square = sum(float(torch.linalg.vector_norm(each, dtype=torch.float64).square()) for each in grads)
@@ -69,6 +66,14 @@ class Scorer:
             fits += [(_gap(logits, ids, recorded, each), replace(scorer, temperature=each)) for each in temperatures]
         enough = _BETTER * min(gap for gap, _ in fits) + 1e-4
         return next((scorer for gap, scorer in fits if gap <= enough), self)
+
+
+def _cotangents(row: SavedRow, target: Target) -> tuple[Tensor, Tensor]:
+    """The model's own NaN turns a cotangent into NaN or 0, which would test no model. An advantage of 1 stands in."""
+    if target.bad_in_loss:
+        return row.cotangents, row.entropy_cotangents
+    sound = row.log_probs.isfinite() & row.cotangents.isfinite()
+    return row.cotangents.where(sound, -row.weights), row.entropy_cotangents.nan_to_num(0, 0, 0)
 
 
 def _score(logits: Tensor, ids: Tensor, temperature: float) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,6 @@
 import gc
 import math
 import os
-from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -177,8 +176,8 @@ def _conclude(result: Replay, record: Record, saved: SavedRows) -> None:
     if saved.conditions.other_terms:
         result.warnings.append("The loss also uses outputs besides log-probs and entropy. Their gradient is left out.")
     first, *rest = result.blamed
-    result.conclusion, result.explanation = first.conclusion, f"{first.subject}: {first.explanation}"
+    result.conclusion, result.explanation = first.conclusion, first.explanation
     if rest:
-        others = Counter(each.conclusion for each in rest)
-        listed = ", ".join(f"{count} {name}" for name, count in others.most_common())
-        result.explanation += f" The rest of what is blamed: {listed}."
+        differing = sum(each.conclusion != first.conclusion for each in rest)
+        others = f"For {differing} of the others it differs" if differing else "It is the same for the others"
+        result.explanation += f" That is the conclusion on the first that is blamed. {others}."

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from gradloc._record import Blamed, Culprit, Input, Record
+from gradloc._record import Blamed, Culprit, Record
 from gradloc._saved import Place, SavedRow, SavedRows, record_name
 from gradloc._storage import ROWS_SUFFIX
 from gradloc._tools.replay.result import CannotReplay
@@ -53,7 +53,7 @@ def read_rows(path: Path, record: Record) -> SavedRows:
 
 def targets_of(record: Record, saved: SavedRows) -> list[Target]:
     """In the order of `Record.blamed`."""
-    together: dict[tuple[float | None, ...], list[Input]] = defaultdict(list)
+    together: dict[tuple[float | None, ...], list[Blamed]] = defaultdict(list)
     for each in record.inputs:  # those that one probe measured have its norms
         together[tuple(each.layers or ())].append(each)
     targets = [_whole_rows(entries, saved) for entries in (*together.values(), *([row] for row in record.sequences))]
