@@ -6,6 +6,7 @@ import sys
 
 import pyarrow
 from pyarrow import parquet
+from support.hosts import logged
 
 from gradloc._tools.demo import isolation
 from gradloc._tools.demo.tiny_model import tiny_model, tiny_tokenizer
@@ -24,7 +25,8 @@ OVERRIDES = f"""
     {ROLLOUT}.name=canned {ROLLOUT}.n=2 {ROLLOUT}.tensor_model_parallel_size=1 {ROLLOUT}.calculate_log_probs=True
     {ROLLOUT}.log_prob_micro_batch_size_per_gpu=2 algorithm.adv_estimator=grpo
     algorithm.rollout_correction.rollout_is=token algorithm.rollout_correction.rollout_is_threshold=1e9
-    trainer.device=cpu trainer.n_gpus_per_node=2 trainer.logger=[console] trainer.val_before_train=False
+    trainer.device=cpu trainer.n_gpus_per_node=2 trainer.logger=[console,tensorboard,wandb]
+    trainer.val_before_train=False
     trainer.total_training_steps=4 ++{ACTOR}.grad_norm_threshold=200 ++{ACTOR}.gradloc.on_spike=stop
 """.split()
 ENVIRONMENT = {
@@ -60,9 +62,8 @@ def test_the_trainer_finds_the_token_and_stops_with_a_checkpoint(tmp_path):
     command = [sys.executable, "-m", "verl.trainer.main_ppo", *OVERRIDES]
     command += [f"{key}='{tmp_path / name}'" for key, name in paths.items()]
     with open(tmp_path / "train.log", "w", buffering=1) as file:
-        status = isolation.run(
-            command, ENVIRONMENT | {"HF_DATASETS_CACHE": str(tmp_path)}, on_line=file.write, timeout=900
-        )
+        variables = ENVIRONMENT | logged.environment(tmp_path) | {"HF_DATASETS_CACHE": str(tmp_path)}
+        status = isolation.run(command, variables, on_line=file.write, timeout=900)
     log = (tmp_path / "train.log").read_text()
     assert status == 0, log[-6000:]
     assert log.count("GradLoc: attached to verl 0.9.1") == 1
@@ -76,3 +77,9 @@ def test_the_trainer_finds_the_token_and_stops_with_a_checkpoint(tmp_path):
     assert re.findall(r"step:(\d+) .* gradloc/spikes:\D*(?:64\()?(\d)", log) == [("1", "0"), ("2", "1")]
     assert [each.name for each in (tmp_path / "out").glob("global_step_*")] == ["global_step_2"]
     assert (tmp_path / "out/global_step_2/actor/gradloc_state.json").exists()
+
+    assert list(logged.in_tensorboard(tmp_path, "spikes")) == [2] and "gradloc/text" not in log
+    for read in (logged.in_tensorboard, logged.in_wandb):
+        [[spike]] = read(tmp_path, "spikes").values()
+        assert spike.startswith("spike at step 2") and "sample 5 of letters" in spike
+        assert read(tmp_path, "conclusion")[1][0].startswith("The run is too young to judge.")
