@@ -5,6 +5,7 @@ drawn at random, so that the page gains nothing from packing the same record man
 """
 
 import argparse
+import contextlib
 import json
 import random
 import shutil
@@ -18,14 +19,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 from playwright.sync_api import expect, sync_playwright
+
+from gradloc._tools.report import glossary
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from report import made_up
 
 SIZES = {"usual": (500, 10_000), "tenfold": (5_000, 100_000)}
 """Records, and lines of the health log."""
-LOG = Path(__file__).parents[1] / "tests/fixtures/format-1/health.jsonl"
 _TOKENS, _VOCABULARY, _PROFILE_EVERY = 1_000, 20_000, 100
 
 
@@ -61,8 +64,7 @@ def write_run(folder: Path, spikes: int, steps: int, culprits: int) -> None:
     every = steps // spikes
     profiles = (made_up.profile_file(step) for step in range(1, steps, _PROFILE_EVERY))
     made_up.write_run(folder, map(record, range(0, steps, every)), profiles=profiles)
-    metrics = json.loads(LOG.read_bytes().splitlines()[0])["metrics"]
-    metrics |= {"gradloc/health/reward": 0.5, "gradloc/health/response_length": 800.0}
+    metrics = {f"gradloc/{name}": 0.5 for name in glossary.METRICS}
     conclusion = {"state": "at_risk", "cause": "engine_mismatch", "since_step": steps // 2, "advice": made_up.ADVICE}
     conclusion["explanation"] = "".join(words[:60])
     with open(folder / "health.jsonl", "w") as log:
@@ -72,12 +74,24 @@ def write_run(folder: Path, spikes: int, steps: int, culprits: int) -> None:
 
 
 def timed(label: str, work: Callable[[], object], repeats: int) -> None:
-    seconds = []
+    """The time on the clock, and the CPU time of all the processes that it took, which a busy machine changes less."""
+    clock, cpu = [], []
     for _ in range(repeats):
-        start = time.perf_counter()
+        start, before = time.perf_counter(), cpu_seconds()
         work()
-        seconds.append(time.perf_counter() - start)
-    print(f"  {label:<32}{statistics.median(seconds):6.2f} s  ({min(seconds):.2f} to {max(seconds):.2f})", flush=True)
+        clock.append(time.perf_counter() - start)
+        cpu.append(cpu_seconds() - before)
+    spread = f"({min(clock):.2f} to {max(clock):.2f})"
+    print(f"  {label:<32}{statistics.median(clock):6.2f} s  {spread}, CPU {statistics.median(cpu):.2f} s", flush=True)
+
+
+def cpu_seconds() -> float:
+    this = psutil.Process()
+    total = sum(this.cpu_times()[2:4])
+    for child in this.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += sum(child.cpu_times()[:4])
+    return float(total)
 
 
 def gradloc(*arguments: object) -> None:

@@ -6,7 +6,7 @@ MAIN_METRICS = (REWARD, ENTROPY, LENGTH, NORM)
 
 _RATIO = "the trainer's probability of a token over the rollout engine's"
 _GAP = "the trainer's log-prob minus the rollout engine's"
-_METRICS = {
+METRICS = {
     "health/reward": ("Reward", "the mean over the step's responses"),
     "health/entropy": ("Entropy", "how undecided the policy is about its next token"),
     "health/response_length": ("Response length", "the mean, in tokens"),
@@ -158,8 +158,8 @@ def metric(key: str) -> tuple[str, str]:
     short = key.removeprefix("gradloc/")
     group, _, rest = short.partition("/")
     facet, _, label = rest.partition("/")
-    if short in _METRICS:
-        return _METRICS[short]
+    if short in METRICS:
+        return METRICS[short]
     if group in _ROWS and rest in _GAINS:
         return f"{_GAINS[rest][0]}, on {_ROWS[group]}", _GAINS[rest][1]
     if group == "profile" and label:

@@ -5,6 +5,7 @@ import math
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from gradloc._record import Conclusion, HealthLine, Record
@@ -15,36 +16,35 @@ from gradloc._tools.report.load import Run, Update
 _MOST_POINTS = 4_000
 _AROUND_ONSET = 200
 
-_Point = tuple[float, float | None]
+
+@dataclass
+class _Series:
+    """Values and their steps. A step without a value is passed over."""
+
+    x: list[float] = field(default_factory=list)
+    y: list[float] = field(default_factory=list)
+
+    def add(self, x: float, y: float | None) -> None:
+        if y is not None:
+            self.x.append(x)
+            self.y.append(y)
 
 
 def timeline(run: Run, conclusion: Conclusion) -> dict[str, Any]:
     """Each metric, the norm and threshold of each optimizer step, and what is marked on them."""
     onset = conclusion.since_step
     lost = [rollback.abandoned for rollback in run.rollbacks]
-    names = sorted(set[str]().union(*(line.metrics for line in run.health)))
-
-    def metric(lines: Sequence[HealthLine], name: str) -> list[_Point]:
-        return [(line.global_step, line.metrics.get(name)) for line in lines]
-
-    def each_step(lines: Sequence[HealthLine], field: str) -> list[_Point]:
-        """The optimizer steps of global step N lie evenly from N towards N + 1."""
-        return [
-            (line.global_step + index / len(line.steps), getattr(step, field))
-            for line in lines
-            for index, step in enumerate(line.steps)
-        ]
+    standing, undone = _by_metric(run.health), [_by_metric(lines) for lines in lost]
 
     metrics = {
-        words.safe(name): curve | {"abandoned": _curve(_apart(metric(lines, name) for lines in lost), onset)}
-        for name in names
-        if (curve := _curve(metric(run.health, name), onset))["x"]
+        words.safe(name): _curve(series, onset) | {"abandoned": _curve(_apart(each[name] for each in undone), onset)}
+        for name, series in standing.items()
     }
-    norm = _curve(each_step(run.health, "grad_norm"), onset)
-    norm["abandoned"] = _curve(_apart(each_step(lines, "grad_norm") for lines in lost), onset)
-    limits = each_step(run.health, "norm_threshold") or [
-        (spike.record.global_step, spike.record.norm_threshold) for spike in run.alarms
-    ]
+    norm = _curve(_each_step(run.health, "grad_norm"), onset)
+    norm["abandoned"] = _curve(_apart(_each_step(lines, "grad_norm") for lines in lost), onset)
+    limits = _each_step(run.health, "norm_threshold")
+    for record in () if run.health else (spike.record for spike in run.alarms):
+        limits.add(record.global_step, record.norm_threshold)
     checkpoint = overview.last_good_checkpoint(run, conclusion)[0]
     return {
         "metrics": metrics,
@@ -119,35 +119,57 @@ def finite(value: float | None, digits: int = 5) -> float | None:
     return float(f"{value:.{digits}g}") if value is not None and abs(value) < 1e300 else None
 
 
-def _apart(curves: Iterable[list[_Point]]) -> list[_Point]:
-    """Several curves as one, with a break after each."""
-    return [point for curve in curves if curve for point in (*curve, (curve[-1][0], math.nan))]
+def _by_metric(lines: Sequence[HealthLine]) -> defaultdict[str, _Series]:
+    found = defaultdict[str, _Series](_Series)
+    for line in lines:
+        for name, value in line.metrics.items():
+            if value is not None:
+                found[name].add(line.global_step, value)
+    return found
 
 
-def _curve(points: list[_Point], onset: int | None) -> dict[str, Any]:
-    """Steps without a value are passed over. `bad` lists those whose value is not finite, where the line breaks."""
-    known = [(x, y) for x, y in points if y is not None]
-    kept = known
-    if len(known) > _MOST_POINTS:
-        width = math.ceil(2 * len(known) / _MOST_POINTS)
-        stretches = (known[start : start + width] for start in range(0, len(known), width))
-        kept = [point for stretch in stretches for point in _outline(stretch, onset)]
-        kept += known[-1:] * (kept[-1] is not known[-1])
-    xs, ys = [round(x, 4) for x, _ in kept], [finite(y) for _, y in kept]
+def _each_step(lines: Sequence[HealthLine], name: str) -> _Series:
+    """The optimizer steps of global step N lie evenly from N towards N + 1."""
+    series = _Series()
+    for line in lines:
+        for index, step in enumerate(line.steps):
+            series.add(line.global_step + index / len(line.steps), getattr(step, name))
+    return series
+
+
+def _apart(several: Iterable[_Series]) -> _Series:
+    """As one, with a break after each."""
+    joined = _Series()
+    for each in (each for each in several if each.x):
+        joined.x += [*each.x, each.x[-1]]
+        joined.y += [*each.y, math.nan]
+    return joined
+
+
+def _curve(series: _Series, onset: int | None) -> dict[str, Any]:
+    """`bad` lists the steps whose value is not finite, where the line breaks."""
+    count = len(series.x)
+    kept: Sequence[int] = range(count)
+    if count > _MOST_POINTS:
+        width = math.ceil(2 * count / _MOST_POINTS)
+        stretches = (kept[start : start + width] for start in range(0, count, width))
+        kept = sorted({0, count - 1}.union(*(_outline(series, stretch, onset) for stretch in stretches)))
+    xs, ys = [round(series.x[place], 4) for place in kept], [finite(series.y[place]) for place in kept]
     bad = [x for x, y in zip(xs, ys, strict=True) if y is None]
-    return {"x": xs, "y": ys, "bad": bad, "thinned": len(kept) < len(known)}
+    return {"x": xs, "y": ys, "bad": bad, "thinned": len(kept) < count}
 
 
-def _outline(stretch: list[tuple[float, float]], onset: int | None) -> list[tuple[float, float]]:
-    """The lowest point, the highest and the first that is not finite. Near the onset, every point."""
-    if onset is not None and stretch[0][0] - _AROUND_ONSET <= onset <= stretch[-1][0] + _AROUND_ONSET:
+def _outline(series: _Series, stretch: Sequence[int], onset: int | None) -> Sequence[int]:
+    """The places of the lowest value, the highest and the first that is not finite. Near the onset, every place."""
+    start, end = stretch[0], stretch[-1]
+    if onset is not None and series.x[start] - _AROUND_ONSET <= onset <= series.x[end] + _AROUND_ONSET:
         return stretch
-    values = [y for _, y in stretch]
+    values = series.y[start : end + 1]
     sound = list(filter(math.isfinite, values))
-    places = {values.index(min(sound)), values.index(max(sound))} if sound else set()
+    places = [values.index(min(sound)), values.index(max(sound))] if sound else []
     if len(sound) < len(values):
-        places.add(next(place for place, y in enumerate(values) if not math.isfinite(y)))
-    return [stretch[place] for place in sorted(places)]
+        places.append(next(place for place, y in enumerate(values) if not math.isfinite(y)))
+    return [start + place for place in places]
 
 
 def _hover(record: Record, abandoned: bool) -> str:
