@@ -167,7 +167,7 @@ def test_a_dead_run_opens_with_its_conclusion(tmp_path, show, name):
     assert "1 optimizer step that GradLoc looked at, judged ordinary" in out and "unattributed" not in out
     assert "not finite in 2 optimizer steps (step 58)" in out
     assert "zero in 18 optimizer steps (steps 50 to 60)" in out
-    assert out.count("The gap has grown") == 1 and "Repeated 3 times, last at step 46" in out
+    assert out.count("The gap has grown") == 1 and "Given 4 times, last at step 46" in out
     assert "No alarm" in show(tmp_path, "--step", 20).out
     assert "under 0.001" in show(tmp_path, "--step", 35).out
 
@@ -187,6 +187,12 @@ def test_cause_and_advice_come_first_and_the_path_on_request(tmp_path, show):
     assert "still over the threshold and diffuse" in out and "sent no step number" in out
     assert "the likeliest token" not in out
     assert "the likeliest token" in show(tmp_path, "--step", 3, "--path").out
+
+
+def test_a_term_that_holds_the_whole_gradient_is_shown(tmp_path, show):
+    alone = profile(3)
+    alone["facets"]["term"] = [{"label": "auxiliary", "share": 1.0, "token_share": 1.0}]
+    assert in_order(show(write_run(tmp_path, [full(profile=alone)]), "--step", 3).out, "auxiliary", "under 0.001")
 
 
 def test_repeats_are_folded(tmp_path, show):

@@ -11,8 +11,11 @@ from gradloc._tools.report import glossary, words
 from gradloc._tools.report.load import Run
 
 # The other metrics tell of GradLoc's own work, or are quotients of noisy numbers.
-_OF_TRAINING = ("gradloc/health/", "gradloc/discrepancy/std", "gradloc/update/policy_shift", glossary.NORM)
-_ROUNDING = 1e-4
+_OF_TRAINING = tuple(
+    f"gradloc/{name}"
+    for name in ("health/", "grad_norm", "discrepancy/std", "update/policy_shift", "pipeline/pass_gap")
+)
+_ROUNDING, _NEGLIGIBLE = 1e-4, 1e-5  # Smaller differences, relative and absolute, are those of arithmetic.
 # Two curves have parted once one stays on the same side of the other for this many steps, by more than this part of
 # the larger, and by more than this many of the changes that they made from step to step until then.
 _STAYS, _GAP, _CHANGES = 5, 0.25, 3
@@ -63,11 +66,9 @@ def parting(first: Run, second: Run) -> Parting:
     later = [f"{each} at step {each.step}" for each in clear[:_MOST_NAMED]]
     if exact[0].step > pairs[0][0].global_step:
         exact.sort(key=lambda each: -each.size)
-        said = (
-            f"The runs first part at step {exact[0].step}, in {_listed(exact)}. Until then they log the same numbers."
-        )
+        said = f"The runs first part at step {exact[0].step}, in {_listed(exact)}."
         after = f"The gap outgrows the noise in {', then in '.join(later)}." if later else "The gap stays within noise."
-        return Parting(exact[0].step, [said, after])
+        return Parting(exact[0].step, [said, f"Until then they log the same numbers. {after}"])
     seeds = "Their numbers are never exactly the same, so a gap counts only once it outgrows the noise."
     if not clear:
         return Parting(None, [f"The runs do not part in {shared}, which is all they share.", seeds])
@@ -85,7 +86,7 @@ def _differences(a: HealthLine, b: HealthLine, metrics: Sequence[str]) -> Iterat
         x, y = a.metrics.get(name), b.metrics.get(name)
         if x is None or y is None or (math.isnan(x) and math.isnan(y)):
             continue
-        if not math.isclose(x, y, rel_tol=_ROUNDING, abs_tol=1e-9):
+        if not math.isclose(x, y, rel_tol=_ROUNDING, abs_tol=_NEGLIGIBLE):
             yield _Difference(a.global_step, name, (x, y))
 
 
@@ -105,7 +106,7 @@ def _beyond_noise(pairs: Sequence[tuple[HealthLine, HealthLine]], metric: str) -
             ys.append(y)
     streak, side = 0, False
     for end, (x, y) in enumerate(zip(xs, ys, strict=True), start=1):
-        wide = abs(x - y) > max(_GAP * max(abs(x), abs(y)), 1e-9)
+        wide = abs(x - y) > max(_GAP * max(abs(x), abs(y)), _NEGLIGIBLE)
         streak, side = (streak + 1 if side == (x > y) else 1) if wide else 0, x > y
         if streak >= _STAYS:
             start = end - _STAYS

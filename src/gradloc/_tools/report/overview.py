@@ -33,7 +33,7 @@ class Repeated:
     def again(self) -> str:
         if len(self.steps) == 1:
             return ""
-        return f"(Repeated {words.count(len(self.steps) - 1, 'time')}, last at step {self.steps[-1]}.)"
+        return f"(Given {len(self.steps):,} times, last at step {self.steps[-1]}.)"
 
 
 def checkpoints(run: Run) -> list[Checkpoint]:

@@ -83,8 +83,9 @@ def identity(item: Blamed) -> dict[str, Any]:
 
 
 def causes(record: Record) -> list[str]:
-    """Those of the spike and of all that it blames."""
-    return list(dict.fromkeys(filter(None, (record.cause, *(item.cause for item in record.blamed)))))
+    """Those of the spike and of all that it blames, and what kept the search from finding one."""
+    named = (record.cause, words.why(record), *(item.cause for item in record.blamed))
+    return [name for name in dict.fromkeys(named) if name and name != words.UNDEFINED]
 
 
 def _size(value: float | None) -> float:
@@ -123,8 +124,8 @@ def _ranks(record: Record) -> _Things:
 
 def _causes(record: Record) -> _Things:
     yield from ((item.cause, item.cause, place) for place, item in enumerate(record.blamed) if item.cause)
-    if record.cause:
-        yield record.cause, record.cause, 0
+    if (why := words.why(record)) != words.UNDEFINED:
+        yield why, why, 0
 
 
 _KINDS: dict[str, Callable[[Record], _Things]] = {

@@ -12,7 +12,7 @@ from gradloc._tools.report import glossary, words
 from gradloc._tools.report.attempts import ORDINARY
 from gradloc._tools.report.load import Run
 
-_OTHERS = "all others"
+_OTHERS, _POLICY = "all others", "policy"
 _BANDED = ("position", "probability", "rollout_ratio", "policy_ratio")
 _NUMBER = re.compile(r"\d+(\.\d+)?")
 
@@ -33,7 +33,9 @@ class Bar:
     def excess(self) -> float:
         """How far the share is above what would be expected of these tokens."""
         expected = self.token_share if self.usual is None else self.usual
-        return 0 if expected is None or self.label == _OTHERS else self.share - expected
+        if expected is None:  # Of the terms, only the policy's is meant to drive the gradient.
+            expected = self.label == _POLICY
+        return 0 if self.label == _OTHERS else self.share - expected
 
 
 def series(run: Run) -> list[OfOneStep]:
@@ -62,10 +64,13 @@ def usual(run: Run, conclusion: Conclusion) -> Usual:
 
 
 def facets(profile: Profile, typical: Usual, most: int) -> dict[str, list[Bar]]:
-    """The facets that tell tokens apart, each with its `most` largest labels and the sum of the others."""
+    """The facets that say something, each with its `most` largest labels and the sum of the others."""
     order = list(glossary.FACETS)
     names = sorted(profile.facets, key=lambda name: order.index(name) if name in order else len(order))
-    return {name: _bars(name, profile.facets[name], typical, most) for name in names if len(profile.facets[name]) > 1}
+    arranged = {name: _bars(name, profile.facets[name], typical, most) for name in names}
+    return {
+        name: bars for name, bars in arranged.items() if bars[1:] or (name == "term" and bars and bars[0].excess > 0.5)
+    }
 
 
 def standing_out(arranged: dict[str, list[Bar]], most: int) -> dict[str, list[Bar]]:

@@ -157,7 +157,8 @@ def cause(record: Record) -> str | None:
 
 def why(record: Record) -> str:
     """For a table: the cause, or what kept the search from finding one."""
-    return (record.reason if not record.blamed else None) or cause(record) or UNDEFINED
+    found = cause(record)
+    return (record.reason if not record.blamed and found in (None, "unknown") else found) or found or UNDEFINED
 
 
 def when(record: OfOneStep) -> str:

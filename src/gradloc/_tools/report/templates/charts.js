@@ -129,7 +129,9 @@ const charts = (() => {
     const spikes = run.marks.spikes.map((mark, index) => ({ ...run.spikes[index], ...mark, index }));
     const unrecorded = run.marks.unrecorded.map((mark) => ({ ...mark, text: "A spike without a record here" }));
     const heights = column([...spikes, ...unrecorded], "y");
-    const { scale, traces } = panel(run, (each) => each.norm, logScale, "y", [...heights, ...threshold.y], heights.includes(null));
+    // The threshold of the first steps is far above any norm, so the scale holds only its median.
+    const usual = known(threshold.y).sort((a, b) => a - b).filter((_, index, all) => index === all.length >> 1);
+    const { scale, traces } = panel(run, (each) => each.norm, logScale, "y", [...heights, ...usual], heights.includes(null));
     const placed = (points) => points.map((point) => ({ ...point, y: scale.place(point.y) ?? scale.top }));
     const size = spikes.length > 200 ? 5 : 9;
     const clickable = (name, test, symbol, shade) => {
