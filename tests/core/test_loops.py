@@ -122,6 +122,42 @@ def test_the_replay_of_many_micro_batches_lies_outside_the_budget(tmp_path):
     assert (record["probes"], record["replay_passes"]) == (1, 160)
 
 
+def test_a_remainder_that_rounding_swallowed_is_not_called_quiet(tmp_path):
+    loop = Loop(tmp_path, 2, size=1e14)
+    loop.advantages[1, 2, 8] = 5000
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        loop.backward()
+        assert blamed(loop.finish()[1]) == [CULPRIT, (1, 2, 8)]
+
+
+def test_a_profile_beside_a_far_larger_token_adds_up(tmp_path):
+    loop = Loop(tmp_path, size=1e7, spike_detection=False, profile_every=1)
+    # Each position passes a little of its signal to the one before, as attention does.
+    loop.model[1].register_forward_hook(lambda _, __, hidden: hidden + hidden.roll(1, dims=1))
+    loop.backward()
+    loop.finish()
+    metrics = loop.watcher.finish_batch()
+    assert metrics["gradloc/profile/largest_token"] == pytest.approx(1, abs=0.001)
+    assert metrics["gradloc/sweep_passes"] == 6
+
+
+@pytest.mark.parametrize("overflows", [False, True], ids=["bends", "overflows"])
+def test_a_sweep_shortens_its_step_for_a_steep_token(tmp_path, overflows):
+    loop = Loop(tmp_path, size=0, spike_detection=False, profile_every=1)
+    loop.ids[loop.ids == 0], loop.ids[CULPRIT] = 1, 0
+    start = loop.model[2].bias.detach().clone()
+
+    def forward(ids):
+        """After token 0 the logits are the same, but far steeper in the bias."""
+        steep = (ids[:, :-1, None] == 0) * 1e4 * (loop.model[2].bias - start)
+        logits = loop.model(ids[:, :-1]) + steep * torch.where(overflows & (steep.abs() > 1), torch.inf, 1)
+        return logits.log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
+
+    loop.backward(forward)
+    loop.finish()
+    assert loop.watcher.finish_batch()["gradloc/profile/largest_token"] == pytest.approx(1, abs=0.05)
+
+
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize("fails", ["after backward", "in backward", "before backward"])
 def test_a_step_that_the_loop_gave_up_is_forgotten(tmp_path, fails, set_to_none):

@@ -6,7 +6,7 @@ that quality, and with wrong ones. How good real estimates are is for the tests 
 
 import pytest
 from support import scenes
-from support.synthetic import investigate
+from support.synthetic import Batch, Layout, investigate
 
 FAR_LARGER = [scenes.small_behind_large, scenes.culprit_in_a_collapse, scenes.hidden_culprits]
 
@@ -35,6 +35,24 @@ def test_a_larger_weight_on_a_nearly_certain_token_costs_nothing():
         batch.weigh_token(0.01)
         finding, prober = investigate(batch)
         assert (list(finding.culprits), prober.passes) == (planted, 1), seed
+
+
+def test_an_ordinary_twin_of_a_culprit_is_not_blamed_with_it():
+    for seed in range(10):
+        batch = Batch(Layout(2, 2, 1, 8), seed)
+        culprit, twin = batch.weigh_token(20), batch.weigh_token(0.2)
+        batch.twins.append([culprit, twin])
+        finding, prober = investigate(batch)
+        assert (list(finding.culprits), prober.passes) == ([culprit], 1), seed
+
+
+def test_a_budget_that_ends_among_the_guesses_still_gives_a_sweep():
+    batch = Batch(Layout(64, 1, 1, 24), seed=0)
+    larger, _ = batch.cancel_pair(100)
+    batch.shared[larger] *= 1.2
+    batch.prior[larger] *= 1.2
+    finding, prober = investigate(batch, budget=1)
+    assert (finding.reason, prober.sweeps) == ("budget", 1)
 
 
 @pytest.mark.parametrize("plant", scenes.SPIKES, ids=name)

@@ -188,7 +188,7 @@ class Prober:
         shares *= 1 + _SWEEP_ERROR * batch.bf16 * self._noise.standard_normal(batch.size)
         return self._rank(shares / (self._square(gradient) + stray))
 
-    def inspect(self, micro_batch):
+    def inspect(self, micro_batch, selection):
         raise AssertionError("this batch is finite")
 
     def _measure(self, selection, blocked):

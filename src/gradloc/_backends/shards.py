@@ -86,6 +86,19 @@ class ShardLayout:
                     totals[expert] = totals.get(expert, 0.0) + square
         return totals
 
+    def grain(self, weights: Shard, direction: Shard, norm: float, computed_in: torch.dtype) -> float:
+        """The variance that `move_along` puts on the distance moved, divided by that distance.
+
+        With u = direction / norm, a move of h u has a variance of at most h |u| times each weight's spacing.
+        """
+        total = 0.0
+        for piece, fraction, along in zip(weights, self._fractions.tolist(), direction, strict=True):
+            if piece is not None and along is not None:
+                spacing = 2.0 ** (_lost_bits(piece, computed_in) - 23)
+                chunks = _flat_chunks((piece, along), torch.float32)
+                total += fraction * spacing * float(sum(w.abs().dot((u / norm).abs() ** 3) for w, u in chunks))
+        return total
+
     def sample(self, shard: Shard, sizes: Sequence[int], stride: int) -> Tensor:
         """Every `stride`th element of the pieces whose size is not 0, end to end. A missing piece counts as zeros."""
         like = next(piece for piece in shard if piece is not None)
@@ -121,21 +134,32 @@ def move_along(weights: Shard, origin: Shard, direction: Shard, step: float, com
     """Set `weights` to `origin + step * direction`, for a pass that rounds them to `computed_in`.
 
     Rounding to nearest would undo most of a small move, so it rounds at random, up or down in proportion. The noise is
-    the same at every call and on every rank, which makes it cancel between the two sides of a sweep.
+    the same at every call and on every rank. It starts from the origin as the recorded pass rounded it, so that a
+    weight that does not move adds no noise.
     """
     generators: dict[torch.device, torch.Generator] = {}
     for index, (target, start, along) in enumerate(zip(weights, origin, direction, strict=True)):
         if target is None or start is None or along is None:
             continue
-        device, lost = target.device, _LOST_BITS.get(target.dtype) or _LOST_BITS.get(computed_in)
+        device, lost = target.device, _lost_bits(target, computed_in)
         generator = generators.setdefault(device, torch.Generator(device)).manual_seed(index)
         for chunk, base, part in zip(*(_chunks(each, target) for each in (target, start, along)), strict=True):
             wide = torch.float32 if lost else torch.promote_types(chunk.dtype, torch.float32)
-            moved = base.to(device, wide) + step * part.to(device, wide)
+            base, move = base.to(device, wide), step * part.to(device, wide)
             if lost:
-                noise = torch.randint(1 << lost, moved.shape, generator=generator, dtype=torch.int32, device=device)
-                moved = ((moved.contiguous().view(torch.int32) + noise) & -(1 << lost)).view(torch.float32)
-            chunk.copy_(moved)
+                noise = torch.randint(1 << lost, move.shape, generator=generator, dtype=torch.int32, device=device)
+                chunk.copy_(_rounded(_rounded(base, lost, 1 << lost - 1) + move, lost, noise))
+            else:
+                chunk.copy_(base + move)
+
+
+def _lost_bits(weights: Tensor, computed_in: torch.dtype) -> int:
+    return _LOST_BITS.get(weights.dtype) or _LOST_BITS.get(computed_in, 0)
+
+
+def _rounded(values: Tensor, lost: int, carry: Tensor | int) -> Tensor:
+    """Add `carry` to the last bits of each float32, and then clear the `lost` ones."""
+    return ((values.contiguous().view(torch.int32) + carry) & -(1 << lost)).view(torch.float32)
 
 
 def _every(piece: Tensor, stride: int) -> Tensor:

@@ -25,6 +25,8 @@ _LOGITS = 20.0
 _TOGETHER = 5.0
 # The first step is a prediction. The second corrects it by a bent move, and the third by a sound one.
 _ATTEMPTS = 3
+# A total this close to 1 is not worth another attempt. It leaves the search half of its tolerance.
+_SOUND = TOTAL_TOLERANCE / 2
 
 
 def _best_move(noise: float) -> float:
@@ -82,9 +84,11 @@ class Sweep:
                 needed = max(move, _best_move(noise))
                 if not math.isfinite(total):  # it overflowed, which tells nothing of the slope
                     step *= torch.finfo(computed_in).eps ** 0.5
-                elif abs(total - 1) > TOTAL_TOLERANCE / 2 and moved > needed:
-                    step *= move / moved / 2  # it bent, and a bent move understates the slope
-                elif noise * pull / (step * norm) > TOTAL_TOLERANCE / 2 and needed > 2 * move:
+                elif abs(total - 1) > _SOUND and moved > needed:
+                    if (shortest := self._shortest_step(origin, direction, norm * loss_scale, computed_in)) >= step:
+                        break
+                    step = max(step * move / moved / 2, shortest)  # it bent, and a bent move understates the slope
+                elif noise * pull / (step * norm) > _SOUND and needed > 2 * move:
                     step, move = step * needed / move, needed  # noise beyond rounding would blur the total
                 else:
                     break
@@ -116,6 +120,11 @@ class Sweep:
         squares, total, slope = add(self._ranks.exchange_by_data_rank(sums.tolist()))
         length = math.sqrt(squares)
         return move / norm * min(_TOGETHER * length, total**2 / slope if slope else math.inf) or move, length
+
+    def _shortest_step(self, origin: Shard, direction: Shard, norm: float, computed_in: torch.dtype) -> float:
+        """Below this, so few weights reach their next value that the total's error, sqrt(grain / 2h), is unsound."""
+        grain = sum(self._ranks.exchange(self._backend.layout.grain(origin, direction, norm, computed_in)))
+        return grain / (2 * _SOUND**2)
 
     def _score(self) -> list[dict[int, Tensor]]:
         results = self._backend.replay([Replay(table.recorded) for table in self._tables], self._ranks.agree)

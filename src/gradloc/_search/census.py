@@ -89,6 +89,9 @@ class Census:
         """The index in `rows` of the row that holds a token."""
         return bisect_right(self._stops, token)
 
+    def rank_of(self, token: int) -> int:
+        return self.rows[self.row_of(token)].rank
+
     def touched(self, selection: Selection) -> list[int]:
         """The micro-batches that a probe of these tokens has to run."""
         return [

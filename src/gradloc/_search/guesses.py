@@ -3,8 +3,8 @@
 from collections import defaultdict
 from statistics import median_low
 
-from gradloc._search.census import FAR, Ranked, Signal
-from gradloc._search.ranking import is_guilty
+from gradloc._search.census import FAR, Ranked, Ranking, Signal
+from gradloc._search.ranking import follow
 from gradloc._search.selection import select, select_tokens
 from gradloc._search.state import Search, Suspect
 
@@ -20,9 +20,10 @@ def clear_twins(search: Search) -> None:
             groups[each.prefix].append(each)
     for group in groups.values():
         net, selection = sum(each.sign * each.share**0.5 for each in group), select_tokens(t.token for t in group)
-        if not abs(net) < group[0].share ** 0.5:
+        # While the others take away at most half of the largest, it can be confirmed by itself: see `is_guilty`.
+        if not abs(net) < group[0].share ** 0.5 / 2:
             continue
-        if net**2 > smaller and search.probe(selection).norm > search.allowed:
+        if net**2 > smaller and len(group) <= search.room("token") and search.probe(selection).norm > search.allowed:
             for each in group:
                 search.take_out(search.token(each.token))
         else:
@@ -31,24 +32,31 @@ def clear_twins(search: Search) -> None:
 
 def follow_signal(search: Search) -> None:
     """Where the backward signal grows far beyond what the cotangents account for, blame the input or the token."""
-    hot = _hot_rows(search)
     by_source: dict[int, dict[int, Signal]] = defaultdict(dict)
-    for index, signal in hot.items():
+    for index, signal in _hot_rows(search).items():
         by_source[signal.source_id][index] = signal
-    inputs = True  # once blocking has failed, the fault lies above the inputs
     for rows in by_source.values():
-        if search.explained or not ((inputs := inputs and _blame_inputs(search, rows)) or _blame_tokens(search, rows)):
-            return
+        if search.explained or not _blame_inputs(search, rows):
+            break
+    # The fault lies above the inputs. After two probes in vain, a sweep is the better bet than a third guess.
+    if by_source and len(search.path) - len(search.taken) < 2:
+        follow(search, _predicted_tokens(search), measured=False)
+
+
+def _predicted_tokens(search: Search) -> Ranking:
+    """Each hot row's signal, put down to the token that its last strong position predicts."""
+    rows = search.census.rows
+    tokens = [
+        Ranked(rows[index].span[0] + signal.loss_token, signal.energy, weight=0)
+        for index, signal in _hot_rows(search).items()
+        if signal.loss_token is not None
+    ]
+    rest = _energy(_open_signals(search)) - sum(each.share for each in tokens)
+    return Ranking(tokens=tokens, rows=[0.0] * len(rows), auxiliary=rest)
 
 
 def _open_signals(search: Search) -> dict[int, Signal]:
-    """The signals of the rows in which nothing that is left out has made its mark."""
-    census = search.census
-    return {
-        index: row.signal
-        for index, row in enumerate(census.rows)
-        if row.signal is not None and census.row_estimates[index] > 0 and search.row(index).selection == (row.span,)
-    }
+    return {index: signal for index in search.whole_rows if (signal := search.census.rows[index].signal)}
 
 
 def _hot_rows(search: Search) -> dict[int, Signal]:
@@ -88,21 +96,3 @@ def _blame_inputs(search: Search, rows: dict[int, Signal]) -> bool:
         if blocked.layers and blocked.layers[-1] > search.question.limit:
             return False
     return False
-
-
-def _blame_tokens(search: Search, rows: dict[int, Signal]) -> bool:
-    """Try the token that each row's last strong position predicts."""
-    for index, signal in rows.items():
-        if search.explained:
-            break
-        misses = len(search.path) - len(search.taken)
-        if signal.loss_token is None or not search.room("token") or misses >= 2:  # by now a sweep is the better bet
-            return False
-        suspect = search.token(search.census.rows[index].span[0] + signal.loss_token)
-        expected = signal.energy / _energy(_open_signals(search))
-        measure = search.probe(suspect.selection)
-        least = min(search.question.limit, search.remainder.norm * (expected / FAR) ** 0.5)
-        if measure.norm < least or not is_guilty(search, suspect, measure):
-            return False
-        search.take_out(suspect)
-    return True

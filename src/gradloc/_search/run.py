@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from gradloc._record import PathStep
-from gradloc._search.bisection import bisect, faulty_rank
+from gradloc._search.bisection import bisect
 from gradloc._search.census import FAR
 from gradloc._search.guesses import clear_twins, follow_signal
 from gradloc._search.nonfinite import Inconclusive, clear_nonfinite
@@ -50,10 +50,10 @@ def find(search: Search) -> Finding:
         if not search.question.budget:
             raise BudgetSpent
         if math.isfinite(search.question.norm) or (clear_nonfinite(search) and not search.explained):
-            clear_twins(search)
             if search.question.guided:
                 rank = _guided(search)
             else:
+                clear_twins(search)  # or it would follow the larger of two that cancel, and confirm nothing
                 bisect(search)
     except (BudgetSpent, NotReproducible, NotTheRecordedPass, Inconclusive) as error:
         reason = _REASONS[type(error)]
@@ -63,6 +63,7 @@ def find(search: Search) -> Finding:
 def _guided(search: Search) -> int | None:
     """Returns a rank if the spike is that rank's doing."""
     with suppress(BudgetSpent):  # sweeps and replays lie outside the budget, and the next probe raises again
+        clear_twins(search)
         follow(search, search.census.estimate, measured=False)
         if not search.explained:
             follow_signal(search)
@@ -72,14 +73,13 @@ def _guided(search: Search) -> int | None:
         behind = not FAR * search.remainder.norm**2 >= search.question.norm**2
         swept = search.remainder.norm if behind else search.question.norm
         ranking = search.sweep(behind=behind)
-        if abs(ranking.total - 1) <= TOTAL_TOLERANCE:
-            follow(search, ranking, measured=True)
-            continue
-        # The forward passes do not account for the gradient. If it replays, only probes can see where it comes from.
-        search.replay()
-        if (rank := faulty_rank(search)) is None:
-            bisect(search)
-        return rank
+        sound = abs(ranking.total - 1) <= TOTAL_TOLERANCE
+        if ranking.total >= 1 / FAR:  # shares that bent are still as good a guess as the estimates
+            follow(search, ranking, measured=sound)
+        if not sound and not search.settle():
+            # The forward passes do not account for the gradient. If it replays, only probes can find its source.
+            search.replay()
+            return bisect(search, suspect_ranks=True)
     return None
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from gradloc._record import PathStep
 from gradloc._search.census import FAR, Census, Ranking
 from gradloc._search.probe import FirstBad, Inputs, Measure, Prober
-from gradloc._search.selection import Selection, select, size, without
+from gradloc._search.selection import Selection, Span, select, size, without
 
-# A replay may miss the subtracted remainder by this part of its norm whatever the noise. It is the same step.
+# A replay this close to the subtracted remainder is the same step, and saves the two passes that measure the noise.
 _NEGLIGIBLE = 0.01
 
 
@@ -87,6 +87,12 @@ class Search:
         return select(self.blamed + self.cleared)
 
     @property
+    def whole_rows(self) -> list[int]:
+        """The rows that have a gradient, and in which nothing is left out."""
+        left_out, pairs = self.left_out, enumerate(zip(self.census.rows, self.census.row_estimates, strict=True))
+        return [index for index, (row, estimate) in pairs if estimate and without([row.span], left_out) == (row.span,)]
+
+    @property
     def remainder(self) -> Remainder:
         return self.taken[-1].remainder if self.taken else Remainder(self.question.norm)
 
@@ -119,6 +125,10 @@ class Search:
             self._note(*self.census.describe(selection), size(selection), passes, measure)
             self._last = selection, measure
         return self._last[1]
+
+    def part(self, span: Span) -> float:
+        """The share that these tokens have in the remainder."""
+        return self.probe(without([span], self.left_out)).part
 
     def probe_blocked(self, selection: Selection, inputs: Inputs) -> Measure:
         passes = self._afford(len(self.census.touched(selection)))
@@ -153,13 +163,16 @@ class Search:
         self._last = self._replayed = None
 
     def settle(self) -> bool:
-        """Make sure that a remainder over the limit is no artefact of subtracting. Returns whether all is explained.
+        """Make sure that the remainder is no artefact of subtracting. Returns whether all is explained.
 
-        Noise only ever adds to a subtracted remainder, so one that is under the limit needs no check.
+        Noise only adds to it, so one under the limit is true, unless rounding could have swallowed the limit whole.
         """
-        if self._subtracted and not self.explained:
-            remainder = self.remainder.norm
-            if not math.isfinite(remainder) or self._within_noise(remainder):
+        if self._subtracted:
+            if self.explained:
+                doubtful = self._prober.rounding * max(each.measure.norm for each in self._subtracted) > self.allowed
+            else:
+                doubtful = not math.isfinite(self.remainder.norm) or self._within_noise(self.remainder.norm)
+            if doubtful:
                 self.replay()
         return self.explained
 
