@@ -13,7 +13,7 @@ from gradloc._tools.patching.copy import patched_copy
 from . import plan
 
 ROOT = Path(__file__).parents[2]
-_RANKS, _TIMEOUT = 2, 3600
+_TIMEOUT = 3600
 
 
 def main():
@@ -28,7 +28,8 @@ def main():
     folder = arguments.output.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     sys.path[:0] = paths = [str(patched_copy(ROOT / "build/patched")), str(ROOT / "tests"), str(ROOT)]
-    os.environ.update(PYTHONPATH=os.pathsep.join(paths), OMP_NUM_THREADS="1", PYTHONWARNINGS="ignore")
+    inherited = filter(None, [os.environ.get("PYTHONPATH")])
+    os.environ.update(PYTHONPATH=os.pathsep.join([*paths, *inherited]), OMP_NUM_THREADS="1", PYTHONWARNINGS="ignore")
     for section in arguments.sections or plan.SECTIONS:
         _run(section, folder, arguments.resume)
 
@@ -38,7 +39,7 @@ def main():
         section: {name: json.loads(path.read_text()) for name, path in _files(section, folder).items() if path.exists()}
         for section in plan.SECTIONS
     }
-    text = tables.render(results, folder)
+    text = tables.render(results)
     (folder / "tables.md").write_text(text)
     print(text)
 
@@ -60,7 +61,7 @@ def _run(section, folder, resume):
             if files[name].exists():
                 continue
             started = time.monotonic()
-            result = _call(*job) if section == "simulation" else pool.run(_RANKS, _call, *job, timeout=_TIMEOUT)[0]
+            result = pool.run(plan.ranks(section), _call, *job, timeout=_TIMEOUT)[0]
             draft = files[name].with_suffix(".draft")
             draft.write_text(json.dumps(result))
             draft.replace(files[name])

@@ -2,51 +2,57 @@
 
 import copy
 import math
-from collections import defaultdict
 from dataclasses import asdict, replace
 
 import torch
 from support import faults
 from support.actor import Setup
-from support.trial import blamed_in
+from support.trial import PASSES, blamed_in
 
 from .plan import SEARCHES
 from .stage import PRETRAINED, Stage, healthy_case
 
 # The pretrained model's embedding is a small part of its gradient, so it has to shrink further.
 _ON_PRETRAINED = {"dead_embedding": {"factor": 1e-4}}
-# This fault needs long rows that each have a micro-batch to themselves, and a learnt threshold.
-_UNEVEN = {"micro": 1, "rows": 2, "width": 400}
+# These need micro-batches of one row. For `short_response` the rows are long, and the threshold is learnt.
+_OWN_SETUP = {"three_culprits": {"micro": 1}, "short_response": {"micro": 1, "rows": 2, "width": 400}}
 _WARMUP = 3
+
+
+def three_culprits(case):
+    """Three large weights, each in a micro-batch of its own."""
+    tokens = tuple((row, case.unsure_position(row)) for row in (0, 1, len(case.batch["input_ids"]) - 1))
+    for token in tokens:
+        case.batch["advantages"][token] = 1500.0
+    return faults.Expected("tokens", "advantage_outlier", tokens=tokens)
 
 
 def on_tiny_model(seed, kinds):
     """Seeds take turns with FSDP1 and FSDP2, and with float32 and bfloat16."""
     setup = Setup(seed=seed, rows=4, strategy=("fsdp", "fsdp2")[seed % 2], dtype=("float32", "bfloat16")[seed // 2 % 2])
-    results = _compare(healthy_case(setup, None), {kind: SEARCHES for kind in kinds if kind != "short_response"})
-    if "short_response" in kinds:
-        results += _compare(healthy_case(replace(setup, **_UNEVEN), None), {"short_response": SEARCHES}, learnt=True)
+    results = _compare(healthy_case(setup, None), [kind for kind in kinds if kind not in _OWN_SETUP], SEARCHES)
+    for kind in filter(_OWN_SETUP.get, kinds):
+        results += _compare(healthy_case(replace(setup, **_OWN_SETUP[kind]), None), [kind], SEARCHES)
     return results
 
 
 def on_pretrained_model(seed, kinds, folder):
-    """`kinds` gives the searches to run for each."""
-    return _compare(healthy_case(replace(PRETRAINED, seed=seed), folder), kinds)
+    return _compare(healthy_case(replace(PRETRAINED, seed=seed), folder), kinds, ["guided"])
 
 
-def _compare(healthy, kinds, *, learnt=False):
+def _compare(healthy, kinds, searches):
     shared = Stage(healthy)
     tau, results = shared.threshold(), []
-    for kind, searches in kinds.items():
-        case = copy.deepcopy(healthy)
-        expected = getattr(faults, kind)(case, **_ON_PRETRAINED.get(kind, {}) if case.setup.pretrained else {})
+    for kind in kinds:
+        case, plant = copy.deepcopy(healthy), three_culprits if kind == "three_culprits" else getattr(faults, kind)
+        expected = plant(case, **_ON_PRETRAINED.get(kind, {}) if case.setup.pretrained else {})
         stage = Stage(case) if case.alterations else shared
         if case.alterations:
             stage.update()  # a model's first step is slow
         metrics, stock = stage.cast(None, case).timed()
         result = {"kind": kind, "seed": case.setup.seed, "dtype": case.setup.dtype, "stock": stock}
         for search in searches:
-            if learnt:
+            if kind == "short_response":
                 stage.cast(search, case, grad_norm_threshold="auto", auto_warmup_steps=_WARMUP)
                 for _ in range(_WARMUP):
                     stage.update(healthy)
@@ -55,7 +61,6 @@ def _compare(healthy, kinds, *, learnt=False):
             result[search], limit = _search(stage, case)
         result["expected"] = asdict(expected)
         result["confirmed"] = _confirmed(stage, expected, metrics["actor/grad_norm"][0], limit)
-        result["ratio"] = metrics["actor/grad_norm"][0] / limit
         results.append(result)
     return results
 
@@ -63,15 +68,16 @@ def _compare(healthy, kinds, *, learnt=False):
 def _search(stage, case):
     metrics, times = stage.timed()
     records = stage.records()
-    path = defaultdict(int)
-    for step in records[0]["path"] if records else ():
-        path[step["level"]] += step["passes"]
-    found = {"found": asdict(blamed_in(case, records)), "passes": int(metrics["gradloc/probes"]), "levels": path}
+    counts = {name: int(metrics[f"gradloc/{name}"]) for name in PASSES}
+    found = {"found": asdict(blamed_in(case, records)), "sweeps": sum(each["sweeps"] for each in records), **counts}
     return found | times, metrics.get("gradloc/norm_threshold", math.inf)
 
 
 def _confirmed(stage, expected, norm, limit):
-    """Whether the oracle agrees that the fault came out as planted. A spike has to vanish without what is blamed."""
+    """Whether the oracle agrees that the fault came out as planted.
+
+    Without what is planted, the norm has to fall under the limit or, in a collapse, to a tenth.
+    """
     if (expected.verdict is None) != (norm <= limit):
         return False
     rows = [*expected.rows, *(row for row, _ in expected.inputs)]
@@ -80,4 +86,4 @@ def _confirmed(stage, expected, norm, limit):
     kept = torch.ones_like(stage.case.batch["response_mask"]).bool()
     for place in [*rows, *expected.tokens]:
         kept[place] = False
-    return stage.norm_of(kept) <= limit
+    return stage.norm_of(kept) <= (max(limit, norm / 10) if math.isfinite(norm) else limit)

@@ -59,26 +59,21 @@ def at_batch_size(times):
     with mock.patch.object(dist, "all_gather_object", weighing):
         stage.cast("guided", spiking, grad_norm_threshold=tau).update()
     steps = [stage.cast("guided", spiking, grad_norm_threshold=tau).timed() for _ in range(_ROUNDS)]
-    stage.cast("guided", healthy, grad_norm_threshold="auto").update()
-    traffic = stage.timed(traffic=True)[1]
     return {
-        "collectives": traffic["collectives"],
-        "waits": traffic["waits"],
         "tokens": int(healthy.batch["response_mask"].sum()),
-        "passes": steps[0][0]["gradloc/probes"],
         "steps": [times for _, times in steps],
         "received": max(received),
     }
 
 
-def _peaks(healthy, spiking, searches):
+def _peaks(healthy, spiking):
     """Bytes beyond the weights and the optimizer's state, on the rank that needs most."""
     stage = Stage(healthy)
     tau = stage.threshold()
     return_freed_memory()
     turns = {"stock": partial(stage.cast, None, spiking), "quiet": partial(stage.cast, "guided", spiking)}
-    for search, options in searches.items():
-        turns[search] = partial(stage.cast, search, spiking, grad_norm_threshold=tau, **options)
+    turns["search"] = partial(stage.cast, "guided", spiking, grad_norm_threshold=tau)
+    turns["sweep"] = partial(stage.cast, "guided", healthy, profile_every=1)
     by_rank = [None] * dist.get_world_size()
     dist.all_gather_object(by_rank, {name: peak_memory(cast().update) for name, cast in turns.items()})
     peaks = {name: max(each[name] for each in by_rank) for name in turns if by_rank[0][name] is not None}
@@ -87,10 +82,9 @@ def _peaks(healthy, spiking, searches):
 
 def peak_of_pretrained_model(folder):
     healthy = healthy_case(PRETRAINED, folder)
-    # Every probe of a bisection needs the same memory, so three stand for all.
-    return {"pretrained": _peaks(healthy, _planted(healthy), {"bisect": {"bisect_budget_steps": 3}, "guided": {}})}
+    return {"pretrained": _peaks(healthy, _planted(healthy))}
 
 
 def peak_of_tiny_model():
-    _peaks(*_sized(1), {"guided": {}})  # the first search loads code, which is not its memory
-    return {f"tiny, batch x{times}": _peaks(*_sized(times), {"bisect": {}, "guided": {}}) for times in (1, 10)}
+    _peaks(*_sized(1))  # the first search loads code, which is not its memory
+    return {f"tiny, batch x{times}": _peaks(*_sized(times)) for times in (1, 10)}

@@ -10,15 +10,13 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-import torch.distributed as dist
-from gradloc._engine.recording import Recording
-from torch.overrides import TorchFunctionMode
 
-from gradloc._watcher import Watcher
+from gradloc._backends.recorded import RecordedPass
+from gradloc._backends.torch_backend import TorchBackend, TorchPass
+from gradloc._watcher.handler import StepHandler
 from gradloc.hosts.verl_actor import ActorHooks
 
 _M_MMAP_THRESHOLD = -3
-_WAITS = {"item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__float__", "__int__", "__index__"}
 
 
 class Stopwatch:
@@ -33,9 +31,10 @@ class Stopwatch:
     def running(self):
         own = [
             (ActorHooks, "hooks", ["begin_update", "begin_step", "end_update"]),
-            (Recording, "hooks", ["_watch_embedding", "_keep_signal", "_keep_cotangent"]),
-            (Watcher, "bookkeeping", ["_handle_spike"]),
-            (Recording, "passes", ["rerun"]),
+            (RecordedPass, "hooks", ["keep_embedding", "_keep_signal"]),
+            (TorchPass, "hooks", ["_keep_cotangent", "_note_backward_end"]),
+            (StepHandler, "bookkeeping", ["_search", "_profile"]),
+            (TorchBackend, "passes", ["_replay"]),
         ]
         tap, step = ActorHooks.tap, self._charging("hooks", ActorHooks.step)
 
@@ -75,44 +74,7 @@ class Stopwatch:
     def _now():
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        return time.perf_counter(), time.thread_time()
-
-
-class Traffic(TorchFunctionMode):
-    """Counts GradLoc's collectives and the calls that would wait for a device."""
-
-    def __init__(self, stopwatch):
-        super().__init__()
-        self.counts, self._stopwatch = Counter(collectives=0, waits=0), stopwatch
-
-    def __torch_function__(self, function, _, args=(), options=None):
-        if self._stopwatch.account == "hooks":
-            self.counts["waits"] += getattr(function, "__name__", "") in _WAITS
-        return function(*args, **(options or {}))
-
-    @contextlib.contextmanager
-    def counting(self):
-        end_update = ActorHooks.end_update
-
-        def on_host(hooks):
-            """The metrics are built from sums that are already on the host, so reading them waits for nothing."""
-            waits, metrics = self.counts["waits"], end_update(hooks)
-            self.counts["waits"] = waits
-            return metrics
-
-        def counted(function):
-            def call(*args, **options):
-                self.counts["collectives"] += self._stopwatch.account == "hooks"
-                return function(*args, **options)
-
-            return call
-
-        with contextlib.ExitStack() as patches:
-            for name in ("all_reduce", "all_gather", "all_gather_object", "broadcast", "barrier"):
-                patches.enter_context(mock.patch.object(dist, name, counted(getattr(dist, name))))
-            patches.enter_context(mock.patch.object(ActorHooks, "end_update", on_host))
-            patches.enter_context(self)
-            yield
+        return time.perf_counter(), time.process_time()
 
 
 def return_freed_memory():

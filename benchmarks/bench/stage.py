@@ -15,7 +15,7 @@ from verl.workers.actor import dp_actor
 
 from gradloc._tools.demo.task import MODEL
 
-from .meters import Stopwatch, Traffic
+from .meters import Stopwatch
 
 PRETRAINED = Setup(rows=4, micro=2, prompt=24, width=144, dtype="bfloat16", pretrained=MODEL)
 _TOPICS = ["why the sky is blue", "how to add fractions", "how a bicycle works", "what a prime number is"]
@@ -85,12 +85,11 @@ class Stage(Run):
         metrics = self.cast("guided").update()
         return HEADROOM * _NEVER * metrics["gradloc/grad_norm"] / metrics["gradloc/norm_threshold"]
 
-    def timed(self, traffic=False):
+    def timed(self):
         """One step's metrics, and its seconds by account as the mean over the ranks."""
         stopwatch = Stopwatch()
-        counter = Traffic(stopwatch)
         dist.barrier()
-        with stopwatch.running(), counter.counting() if traffic else contextlib.nullcontext():
+        with stopwatch.running():
             metrics = self.update()
         by_rank = [None] * dist.get_world_size()
         dist.all_gather_object(by_rank, (stopwatch.wall, stopwatch.cpu))
@@ -98,7 +97,7 @@ class Stage(Run):
             {name: sum(each[name] for each in clocks) / len(clocks) for name in clocks[0]}
             for clocks in zip(*by_rank, strict=True)
         )
-        return metrics, {"seconds": sum(wall.values()), "wall": wall, "cpu": cpu, **(counter.counts if traffic else {})}
+        return metrics, {"seconds": sum(wall.values()), "wall": wall, "cpu": cpu}
 
     def norm_of(self, kept):
         """The oracle: stock verl's gradient norm with every other token's outputs detached."""

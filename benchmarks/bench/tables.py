@@ -1,4 +1,4 @@
-"""The results as Markdown tables, and the simulation's plot."""
+"""The results as Markdown tables."""
 
 import platform
 from collections import Counter, defaultdict
@@ -6,30 +6,29 @@ from statistics import median
 
 import torch
 
-from .plan import SEARCHES
-from .plot import plot_passes
+from .plan import LARGE_WEIGHTS, SEARCHES, STRATEGIES
 
 _MB = 2**20
+_NOT_FINITE = ("nan_advantage", "nan_in_padding", "activation_overflow")
 
 
-def render(results, folder):
+def render(results):
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"CPU ({platform.machine()})"
-    tiny, pretrained = (sum(results[section].values(), []) for section in ("tiny", "pretrained"))
-    sizes = list(results["simulation"].values())
-    if sizes:
-        plot_passes(sizes, folder / "passes.png")
+    tiny, pretrained, sweeps = (sum(results[name].values(), []) for name in ("tiny", "pretrained", "accuracy"))
     parts = {
-        "Faults on the tiny model": tiny and _answers(tiny),
-        "Faults on the pretrained model": pretrained and _answers(pretrained),
-        "Causes": tiny and _causes(tiny),
+        "Speed against its bars": _speed(tiny, sweeps, results["quiet"], results["gpu"]),
+        "Faults on the tiny model": tiny and _answers(tiny, SEARCHES),
+        "Faults on the pretrained model": pretrained and _answers(pretrained, ["guided"]),
+        "Causes": tiny and _causes(tiny + pretrained),
+        "A sweep's shares": _accuracy(sweeps),
         "A quiet step": _quiet(results["quiet"]),
         "A search's bookkeeping": _bookkeeping(pretrained),
         "Ten times the batch": _growth(results["growth"].values()),
         "Peak memory": _memory({name: peaks for job in results["memory"].values() for name, peaks in job.items()}),
-        "Simulation": sizes and f"{_simulation(sizes)}\n\nPlot: {folder / 'passes.png'}",
+        "On one device": _one_device(results["gpu"]),
     }
     sections = [f"## {title}\n\n{text}" for title, text in parts.items() if text]
-    return "\n\n".join([f"Two ranks on {device}, torch {torch.__version__}. Every fault is planted.", *sections]) + "\n"
+    return "\n\n".join([f"On {device}, torch {torch.__version__}. Every fault is planted.", *sections]) + "\n"
 
 
 def _table(header, rows):
@@ -53,26 +52,47 @@ def _spread(counts):
     return f"{median(counts):g} ({max(counts)})"
 
 
-def _answers(cases):
+def _speed(cases, sweeps, quiet, devices):
+    rows, spikes = [], [each for each in cases if each["confirmed"] and each["expected"]["verdict"]]
+
+    def add(case, bar, kinds, *, beyond_k=False):
+        if chosen := [each["guided"] for each in spikes if each["kind"] in kinds]:
+            most = max(each["probes"] - beyond_k * len(_items(each["found"])) for each in chosen)
+            sweeps = max(each["sweeps"] for each in chosen)
+            rows.append([case, bar, f"passes: {'k + ' * beyond_k}{most}, sweeps: {sweeps}; the most of {len(chosen)}"])
+
+    add("One large weight", "1 pass, no sweep", LARGE_WEIGHTS)
+    add("Three, in different micro-batches", "4 passes", ["three_culprits"])
+    others = {each["kind"] for each in spikes} - {*LARGE_WEIGHTS, "three_culprits", *_NOT_FINITE}
+    add("Any other finite spike, with k things to blame", "k + 2 passes, one sweep", others, beyond_k=True)
+    for strategy, name in STRATEGIES.items():
+        if found := [each["correlation"] for each in sweeps if each["strategy"] == strategy]:
+            rows.append([f"A sweep's shares, {name}", "correlation 0.98", f"{min(found):.3f}, the least"])
+        if strategy in quiet:
+            rows.append([f"A quiet step, {name}", "0.5% on a GPU", _share(quiet[strategy]["gradloc"], "hooks", "host")])
+        if "after a peak" in (searches := devices.get(strategy, {}).get("searches", {})):
+            seconds = f"{searches['after a peak']['seconds']:.2f} s against {searches['guided']['seconds']:.2f}"
+            rows.append([f"A search after the allocator peaked, {name}", "no different", seconds])
+    return _table(["Case", "Bar", "Measured"], rows)
+
+
+def _answers(cases, searches):
     rows, planted = [], Counter(case["kind"] for case in cases)
     for kind, confirmed in _by_kind(cases).items():
-        columns = zip(
-            *(_columns([each for each in confirmed if search in each], search) for search in SEARCHES), strict=True
-        )
+        columns = zip(*(_columns(confirmed, search) for search in searches), strict=True)
         rows.append([f"`{kind}`", f"{len(confirmed)} of {planted[kind]}", *(" / ".join(each) for each in columns)])
-    header = ["Fault", "Cases", "Passes: median (most)", "Time, stock = 1", "Right verdict", "Found", "Wrongly blamed"]
-    return "Each cell is `bisect` / `guided`. Stock verl takes no extra pass and finds nothing.\n\n" + _table(
-        header, rows
-    )
+    header = ["Fault", "Cases", "Probes", "Sweeps", "Replay passes", "Time, stock = 1", "Right verdict", "Found"]
+    key = f"Each cell is {' / '.join(f'`{each}`' for each in searches)}. Counts are the median (the most)."
+    return f"{key}\n\n{_table([*header, 'Wrongly blamed'], rows)}"
 
 
 def _columns(cases, search):
     if not cases:
-        return ["-"] * 5
+        return ["-"] * 7
     pairs = [(_items(case["expected"]), _items(case[search]["found"])) for case in cases]
     wanted = sum(len(expected) for expected, _ in pairs)
     return [
-        _spread([case[search]["passes"] for case in cases]),
+        *(_spread([case[search][name] for case in cases]) for name in ("probes", "sweeps", "replay_passes")),
         f"{median(_busy(case[search]) / _busy(case['stock']) for case in cases):.1f}",
         str(sum(case[search]["found"]["verdict"] == case["expected"]["verdict"] for case in cases)),
         f"{sum(len(expected & found) for expected, found in pairs)} of {wanted}" if wanted else "-",
@@ -80,9 +100,13 @@ def _columns(cases, search):
     ]
 
 
+def _clock(step):
+    """Seconds by account. On a CPU they are the process's own, which other programs disturb far less than the clock."""
+    return step["wall" if torch.cuda.is_available() else "cpu"]
+
+
 def _busy(step):
-    """On a CPU, the training thread's own time, which other programs disturb far less than the clock."""
-    return step["seconds"] if torch.cuda.is_available() else sum(step["cpu"].values())
+    return sum(_clock(step).values())
 
 
 def _causes(cases):
@@ -95,37 +119,49 @@ def _causes(cases):
     return _table(["Fault", "Right cause", "Causes given"], rows)
 
 
-def _share(steps, clock, part, whole):
-    return f"{median(step[clock][part] / step[clock][whole] for step in steps):.2%}"
+def _accuracy(sweeps):
+    rows = [
+        [f"{each['oracle']}", f"{each['tokens']:,}", STRATEGIES[each["strategy"]], each["attempts"]]
+        + [f"{each[name]:.3f}" for name in ("step_length", "correlation", "total", "largest", "worst_error")]
+        + ["yes" if each["largest_right"] else "no"]
+        for each in sweeps
+    ]
+    header = ["Oracle", "Tokens", "Sharding", "Attempts", "Step", "Correlation", "Total", "Largest share"]
+    return _table([*header, "Worst error", "Largest token right"], rows)
+
+
+def _share(steps, part, whole):
+    return f"{median(_clock(step)[part] / _clock(step)[whole] for step in steps):.2%}"
+
+
+def _range(ratios):
+    return f"{median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
 
 
 def _quiet(by_strategy):
-    rows = []
-    for strategy, result in by_strategy.items():
-        ours, stock = result["gradloc"], result["stock"]
-        ratios = [mine["seconds"] / theirs["seconds"] for mine, theirs in zip(ours, stock, strict=True)]
-        rows.append(
-            [
-                {"fsdp": "FSDP1", "fsdp2": "FSDP2"}[strategy],
-                result["tokens"],
-                f"{median(step['seconds'] for step in stock):.1f} s",
-                *(_share(ours, clock, "hooks", "host") for clock in ("wall", "cpu")),
-                f"{median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})",
-            ]
-        )
-    header = ["Sharding", "Fewest tokens in a micro-batch", "Stock step", "In GradLoc: clock", "In GradLoc: CPU"]
-    return _table([*header, "End to end, stock = 1"], rows)
+    rows = [
+        [
+            STRATEGIES[strategy],
+            result["tokens"],
+            f"{median(map(_busy, result['stock'])):.1f} s",
+            _share(result["gradloc"], "hooks", "host"),
+            _range(
+                [_busy(ours) / _busy(stock) for ours, stock in zip(result["gradloc"], result["stock"], strict=True)]
+            ),
+        ]
+        for strategy, result in by_strategy.items()
+    ]
+    header = ["Sharding", "Fewest tokens in a micro-batch", "Stock step", "In GradLoc", "End to end, stock = 1"]
+    return _table(header, rows)
 
 
 def _bookkeeping(cases):
     rows = [
-        [f"`{case['kind']}`", f"`{search}`", case[search]["passes"]]
-        + [_share([case[search]], clock, "bookkeeping", "passes") for clock in ("wall", "cpu")]
+        [f"`{case['kind']}`", _share([case["guided"]], "bookkeeping", "passes")]
         for case in cases
-        for search in SEARCHES
-        if search in case and case[search]["passes"]
+        if "passes" in _clock(case["guided"])
     ]
-    return _table(["Fault", "Search", "Passes", "On top of them: clock", "On top of them: CPU"], rows)
+    return _table(["Fault", "Time outside the extra passes, against theirs"], rows)
 
 
 def _growth(results):
@@ -133,42 +169,41 @@ def _growth(results):
         [
             f"{result['tokens']:,}",
             *(
-                f"{1000 * median(step['cpu'][part] for step in result['steps']):.0f} ms"
+                f"{1000 * median(_clock(step)[part] for step in result['steps']):.0f} ms"
                 for part in ("hooks", "bookkeeping")
             ),
             f"{result['received'] / 1024:.0f} kB",
-            result["collectives"],
-            result["waits"],
         ]
         for result in results
     ]
-    header = ["Tokens", "Quiet path: CPU", "Search's bookkeeping: CPU", "Largest exchange"]
-    return _table([*header, "Collectives in a quiet step", "Waits for the device"], rows)
+    return _table(["Tokens", "Quiet path", "Search's bookkeeping", "Largest exchange"], rows)
 
 
 def _memory(by_model):
-    columns = ("stock", "quiet", *SEARCHES, "shard")
+    columns = ("stock", "quiet", "search", "sweep", "shard")
     rows = [
         [model, *(f"{peaks[each] / _MB:,.1f}" if each in peaks else "-" for each in columns)]
         for model, peaks in by_model.items()
     ]
-    return _table(["MiB", "Stock verl", "Quiet step", "`bisect`", "`guided`", "One gradient shard"], rows)
+    return _table(["MiB", "Stock verl", "Quiet step", "One culprit", "A sweep", "One gradient shard"], rows)
 
 
-def _simulation(sizes):
-    rows, names = [], list(dict.fromkeys((each["scene"], each["search"]) for each in sizes[0]["results"]))
-    for size in sizes:
-        results = size["results"]
-        counts = [[each["passes"] for each in results if (each["scene"], each["search"]) == name] for name in names]
-        seconds = median(each["seconds"] for each in results if (each["scene"], each["search"]) == names[0])
-        rows.append(
-            [
-                *(f"{size[name]:,}" for name in ("tokens", "micro_batches", "ranks")),
-                f"{size['published']:.0f}",
-                *map(_spread, counts),
-                f"{sum(each['right'] for each in results)} of {len(results)}",
-                f"{1000 * seconds:.1f} ms",
-            ]
-        )
-    scenes = [scene if search == "guided" else f"{scene}, `bisect`" for scene, search in names]
-    return _table(["N", "M", "W", "Published formula", *scenes, "Right", "Search's CPU, one culprit"], rows)
+def _one_device(by_strategy):
+    def search(name):
+        def cell(result):
+            if (found := result["searches"].get(name)) is None:
+                return "needs a GPU"
+            return f"passes: {found['passes']}, {found['seconds']:.2f} s{'' if found['right'] else ', WRONG ANSWER'}"
+
+        return cell
+
+    cells = {
+        "Stock step": lambda result: f"{result['step']:.2f} s",
+        "Quiet step, stock = 1": lambda result: _range(result["ratios"]),
+        "One token": search("guided"),
+        "One token, `search=bisect`": search("bisect"),
+        "One token, after the allocator once peaked": search("after a peak"),
+        "A profile": lambda result: f"{result['profile']:.2f} s",
+    }
+    rows = [[name, *map(cell, by_strategy.values())] for name, cell in cells.items() if by_strategy]
+    return _table(["By the clock", *map(STRATEGIES.get, by_strategy)], rows)
