@@ -1,13 +1,20 @@
 """Each actor configuration, against the oracle and for training that is bit for bit stock verl's."""
 
+import itertools
 import math
 from dataclasses import replace
+from unittest import mock
 
 import pytest
+import torch
+import torch.distributed as dist
 from support import faults
 from support.actor import Run, Setup
 from support.case import Case
 from support.trial import assert_right, trial
+
+from gradloc._backends.torch_backend import TorchPass
+from gradloc._watcher.investigation import Investigator
 
 LOSSES = ["vanilla", "gspo", "sapo", "gpg", "clip_cov", "kl_cov", "geo_mean", "cispo", "bypass_mode"]
 AGGREGATIONS = ["seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
@@ -65,10 +72,34 @@ def check(result, setup):
     assert_right(result, tolerance=1e-3 if setup.dtype == "float32" else 0.02)
 
 
+def after_a_failed_sweep():
+    """Before each profile comes one whose second forward pass fails on the last rank, with the weights moved."""
+    profile, forward = Investigator.profile, TorchPass.forward_again
+
+    def twice(investigator):
+        calls = itertools.count(1)
+
+        def failing(recorded):
+            if next(calls) == 2 and dist.get_rank() == dist.get_world_size() - 1:
+                raise torch.OutOfMemoryError("planted failure")
+            return forward(recorded)
+
+        with mock.patch.object(TorchPass, "forward_again", failing):
+            assert profile(investigator)[0] is None
+        return profile(investigator)
+
+    return mock.patch.object(Investigator, "profile", twice)
+
+
 @pytest.mark.parametrize("name", CONFIGURATIONS)
 def test_configuration(ranks, name):
     size, setup = CONFIGURATIONS[name]
-    results = ranks(size, lambda: trial(setup, two_culprits, {"profile_every": 1}, updates=2, then_healthy=True))
+
+    def train():
+        with after_a_failed_sweep():
+            return trial(setup, two_culprits, {"profile_every": 1}, updates=2, then_healthy=True)
+
+    results = ranks(size, train)
     check(results[0], setup)
     assert all(result.identical for result in results)
     assert results[0].profile_total == pytest.approx(1, abs=0.01 if setup.dtype == "float32" else 0.1)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,9 @@ from support.case import Case
 from support.oracle import Oracle
 from support.trial import trial
 
+from gradloc._tools.report.load import load
+
+PROFILE_1 = Path(__file__).parents[1] / "fixtures" / "profile-1"
 SMALL = Setup(rows=2, micro=1, width=12)
 
 
@@ -115,6 +119,38 @@ def test_a_culprit_and_a_remainder_over_the_limit_are_two_statements(ranks):
     assert (record["verdict"], record["remainder_verdict"]) == ("tokens", "diffuse")
     assert (record["profile"]["of"], record["profile"]["total"]) == ("remainder", pytest.approx(1, abs=0.05))
     assert "over the limit too" in record["explanation"]
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_bent_sweep_keeps_its_step_above_the_grain_of_the_weights(ranks, seed):
+    setup = Setup(seed=seed, rows=4, dtype="bfloat16")
+    result = ranks(2, lambda: trial(setup, faults.steep_tokens, against_stock=False))[0]
+    assert (set(result.found.tokens), result.record["probes"]) == (set(result.expected.tokens), 5)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_whose_backward_pass_is_wrong_is_named_and_no_token_is_blamed(ranks, rank):
+    def one_lane_too_large(_, args):
+        if args[0].requires_grad and dist.get_rank() == rank:
+            args[0].register_hook(lambda grad: torch.cat([4096 * grad[..., :1], grad[..., 1:]], dim=-1))
+
+    def fault(case):
+        case.alterations.append(lambda model: model.lm_head.register_forward_pre_hook(one_lane_too_large))
+        return faults.Expected("diffuse", "one_rank")
+
+    result = ranks(2, lambda: trial(Setup(seed=rank, rows=4), fault, against_stock=False))[0]
+    assert result.found == result.expected and f"rank {rank}" in result.record["explanation"].lower()
+
+
+def test_a_stored_profile_of_version_1_opens_whole():
+    run = load(PROFILE_1)
+    [stored] = run.profiles
+    assert not run.skipped and (stored.record.format_version, stored.record.update) == (1, (1, 0, 0))
+    profile, written = stored.record.profile, json.loads(stored.file.read_text())["profile"]
+    assert profile.total == pytest.approx(1, abs=0.01) and profile.tokens[0].share == written["tokens"][0]["share"]
+    assert {facet: len(labels) for facet, labels in profile.facets.items()} == {
+        facet: len(labels) for facet, labels in written["facets"].items()
+    }
 
 
 def test_profile_every_counts_global_steps_and_a_budget_of_zero_means_no_pass(ranks):
