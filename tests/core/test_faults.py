@@ -75,6 +75,15 @@ def test_a_small_culprit_is_found_behind_one_ten_thousand_times_larger(ranks, fa
     assert result.record["remainder_norm"] == pytest.approx(result.oracle["remainder_norm"], rel=0.05)
 
 
+@pytest.mark.parametrize("from_the_end", [1, 2, 40])
+def test_an_input_is_found_however_many_earlier_positions_its_signal_leaks_to(ranks, from_the_end):
+    def fault(case):
+        return faults.shallow_amplifier(case, 5000.0, (1, case.length(1) - from_the_end))
+
+    result = ranks(2, lambda: trial(Setup(rows=2, width=200), fault, against_stock=False))[0]
+    assert (result.found, result.extra_passes) == (result.expected, 2)
+
+
 @pytest.mark.parametrize("fault", [faults.masked_micro_batch, faults.idle_rank], ids=name)
 def test_masked_micro_batches_are_survived_with_rollout_log_probs(ranks, fault):
     results = ranks(2, lambda: trial(Setup(), fault, against_stock=False))  # stock verl asserts here

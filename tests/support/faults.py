@@ -182,8 +182,8 @@ def dead_embedding_in_every_row(case):
     return dead_embedding(case, [(row, case.setup.prompt - 3) for row in range(len(case.batch["input_ids"]))])
 
 
-def shallow_amplifier(case, factor=1000.0):
-    row, position = _token(case)
+def shallow_amplifier(case, factor=1000.0, token=None):
+    row, position = token or _token(case)
     place = (row, case.setup.prompt + position - 1)
     _mark(case, [place], lambda model: _amplify_at_mark(model, model.model.layers[0], factor))
     return Expected("input", "layer_explosion", inputs=(place,))

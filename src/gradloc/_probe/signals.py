@@ -35,10 +35,14 @@ def summarize(signal: Tensor, ids: Tensor, live: Tensor) -> Signal | None:
     last = int((signal >= top.values[0] / FAR).nonzero().max())
     # A bad embedding explodes wherever its token stands.
     sources = sorted({last, *strong[ids[strong] == ids[last]].tolist()})
+    # That leak can cover any number of positions, and outweigh its source. It still ends there, as at a cliff.
+    before, after = signal[:last], signal[last + 1 :]
+    level = after.max() if bool(after.any()) else before[before > 0].median()
     predicted = last + 1 - (len(ids) - len(live))
     return Signal(
         energy=float(signal.square().sum()),
         calm_energy=float(signal.index_fill(0, strong, 0).square().sum()),
+        cliff=bool(signal[last] > FAR * level),
         source_id=int(ids[last]),
         sources=tuple(sources),
         strong=tuple(sorted(strong.tolist())),

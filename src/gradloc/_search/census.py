@@ -24,6 +24,7 @@ class Signal:
 
     energy: float  # squared, summed over positions
     calm_energy: float  # the same, without the strong positions
+    cliff: bool = False  # whether the last strong position is far above all later ones or, if none, the earlier ones
     source_id: int  # the token at the last strong position
     sources: tuple[int, ...]  # the strong positions of that token
     strong: tuple[int, ...]  # all strong positions

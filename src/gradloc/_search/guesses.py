@@ -60,7 +60,7 @@ def _open_signals(search: Search) -> dict[int, Signal]:
 
 
 def _hot_rows(search: Search) -> dict[int, Signal]:
-    """Rows whose signal is far too large, and mostly in a few positions. They count if they hold most of the signal."""
+    """Rows whose signal is far too large, and comes from a few positions. They count if they hold most of it."""
     signals, estimates = _open_signals(search), search.census.row_estimates
     if not signals:
         return {}
@@ -68,7 +68,7 @@ def _hot_rows(search: Search) -> dict[int, Signal]:
     hot = {
         index: signal
         for index, signal in sorted(signals.items(), key=lambda pair: -pair[1].energy)
-        if signal.energy > max(FAR**2 * gain * estimates[index], 2 * signal.calm_energy)
+        if signal.energy > FAR**2 * gain * estimates[index] and (signal.cliff or signal.energy > 2 * signal.calm_energy)
     }
     return hot if _energy(hot) > _energy(signals) / 2 else {}
 
