@@ -3,6 +3,7 @@
 # make demo CASE=name   make a mistake in a run's set-up, and explain the run; CASE=list names them   [ARGS=overrides]
 # make test     run the tests, in both environments            [PYTEST_ARGS=...]
 # make test-hosts   run only those on TRL and verl 0.9.1       [PYTEST_ARGS=...]
+# make test-megatron   run only those on Megatron             [PYTEST_ARGS=...]
 # make bench    measure passes, time, memory and answers       [PART=name]
 # make study    judge GradLoc on healthy and on mistaken runs  [PART=name]
 # make lint     run ruff, mypy, import-linter and shellcheck
@@ -26,7 +27,7 @@ TORCH := $(shell grep '^torch==' constraints/cpu.txt)
 OLDEST_TRL := $(shell sed -n 's/.*"trl>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 SCRIPTS := .ci/run $(wildcard *.sh)
 
-.PHONY: setup demo test test-main test-hosts test-oldest-trl bench study lint
+.PHONY: setup demo test test-main test-hosts test-megatron test-megatron-patched test-megatron-plugin test-oldest-trl bench study lint
 
 setup: $(VENV)/.installed $(VENV)/.downloaded
 
@@ -46,6 +47,15 @@ $(VENV)/.installed $(HOSTS_VENV)/.installed: pyproject.toml
 	$(PIP) --quiet --constraint $(filter constraints/%,$^) --editable ".[$(EXTRAS)]"
 	@touch $@
 
+# verl imports Megatron wherever it can, which takes seconds, so Megatron lies off each environment's path.
+$(VENV)/megatron/.installed: constraints/cpu.txt | $(VENV)/.installed
+$(HOSTS_VENV)/megatron/.installed: constraints/hosts.txt | $(HOSTS_VENV)/.installed
+$(VENV)/megatron/.installed $(HOSTS_VENV)/megatron/.installed:
+	rm -rf $(@D)
+	$(dir $(@D))bin/python -m pip install --disable-pip-version-check --quiet --no-deps --target $(@D) \
+		--constraint $(filter constraints/%,$^) megatron-core mbridge
+	@touch $@
+
 $(VENV)/.downloaded: | $(VENV)/.installed
 	$(BIN)/python -m gradloc._tools.demo.task
 	@touch $@
@@ -56,13 +66,19 @@ demo: $(if $(filter trl,$(HOST)),$(HOSTS_VENV)/.installed,setup)
 		$(if $(CASE),--case "$(CASE)") $(ARGS)
 
 # A selection of paths or names in PYTEST_ARGS runs in the first environment alone.
-test: test-main $(if $(filter tests% -k%,$(PYTEST_ARGS)),,test-hosts)
+test: test-main $(if $(filter tests% -k%,$(PYTEST_ARGS)),,test-hosts test-megatron)
 
 test-main: setup
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 test-hosts: $(HOSTS_VENV)/.installed $(if $(filter tests% -k%,$(PYTEST_ARGS)),,test-oldest-trl)
 	$(HOSTS_VENV)/bin/python -m pytest -o testpaths=tests/hosts $(PYTEST_ARGS)
+
+test-megatron: test-megatron-patched test-megatron-plugin
+test-megatron-patched: $(VENV)/megatron/.installed
+test-megatron-plugin: $(HOSTS_VENV)/megatron/.installed
+test-megatron-patched test-megatron-plugin:
+	$(<:megatron/.installed=bin/python) -m pytest tests/megatron $(PYTEST_ARGS)
 
 # The oldest TRL that GradLoc accepts is installed alone, and goes before the environment's own on the path.
 build/trl-%/.installed: | $(HOSTS_VENV)/.installed

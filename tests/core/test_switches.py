@@ -76,11 +76,14 @@ def test_the_trainer_refuses_to_start(configure, overrides, words):
         start(configure(*overrides))
 
 
-def test_megatron_does_not_take_the_settings(configure):
-    with pytest.raises(Exception, match="grad_norm_threshold"):
-        configure(f"{ACTOR}.grad_norm_threshold=auto", name="ppo_megatron_trainer")
-    with pytest.raises(ValueError, match="megatron has no hooks"):
-        start(configure(f"+{ACTOR}.grad_norm_threshold=auto", name="ppo_megatron_trainer"))
+def test_megatron_takes_the_same_settings_and_another_strategy_is_refused(configure):
+    on = f"{ACTOR}.grad_norm_threshold=auto"
+    fsdp, megatron = (
+        configure(on, name=name).actor_rollout_ref.actor for name in ("ppo_trainer", "ppo_megatron_trainer")
+    )
+    assert (megatron.grad_norm_threshold, megatron.gradloc) == ("auto", fsdp.gradloc)
+    with pytest.raises(ValueError, match="veomni has no hooks"):
+        start(configure(on, f"{ACTOR}.strategy=veomni"))
 
 
 def test_an_actor_subclass_without_the_hooks_is_refused(ranks, tmp_path):

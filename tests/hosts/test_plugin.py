@@ -124,11 +124,11 @@ def launcher_errors(*cases):
     return errors
 
 
-def test_the_launcher_refuses_megatron_and_bad_settings(ranks):
+def test_the_launcher_refuses_other_engines_and_bad_settings(ranks):
     on = f"+{ACTOR}.grad_norm_threshold=auto"
-    cases = [["model_engine=megatron", on], [on, f"+{ACTOR}.gradloc.on_spik=drop"], [on]]
-    ((megatron, misspelt, fine),) = ranks(1, launcher_errors, *cases)
-    assert "strategy is megatron" in megatron and "Only the FSDP engine is supported" in megatron
+    cases = [["model_engine=veomni", on], [on, f"+{ACTOR}.gradloc.on_spik=drop"], [on]]
+    ((other, misspelt, fine),) = ranks(1, launcher_errors, *cases)
+    assert "strategy is veomni" in other and "Use fsdp, fsdp2 or megatron" in other
     assert "Did you mean on_spike?" in misspelt
     assert fine is None
 

@@ -4,15 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from torch import Tensor
 
 from gradloc._backends.recorded import RecordedPass
 from gradloc._backends.shards import Shard, ShardLayout
-from gradloc._batch import MicroBatch
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +55,14 @@ class Replayed:
 class PassFailed(RuntimeError):
     """An error inside a distributed model. Its collectives and its sharding are then in an unknown state."""
 
+    @classmethod
+    def on(cls, rank: int, error: Exception) -> "PassFailed":
+        return cls(
+            f"An extra model pass of GradLoc's failed on rank {rank} ({type(error).__name__}: {error}). The model is "
+            "left halfway through it, so training on would be wrong. Resume from a checkpoint; bisect_budget_steps=0, "
+            "profile_every=0 and step_size_pass=False turn the extra passes off."
+        )
+
 
 class Parked(Protocol):
     """A gradient that is set aside, so that probes can use its place."""
@@ -72,16 +77,18 @@ class Parked(Protocol):
 
 
 class Backend(ABC):
-    """One rank's part of a model in training. Every rank makes the same calls in the same order."""
+    """One rank's part of a model in training. Every rank makes the same calls in the same order.
+
+    Each backend also has a `record`, which runs the host's own passes with hooks, as its way of training allows.
+    """
 
     topology: Topology
     layout: ShardLayout
     """The pieces of the model that this rank owns, and the layers' global names."""
     vocabulary: int | None = None
 
-    @abstractmethod
-    def record(self, forward: Callable[[], T], batch: MicroBatch) -> tuple[T, RecordedPass]:
-        """Run the host's own forward pass, with hooks for its backward pass."""
+    def complete(self, passes: Sequence[RecordedPass], agree: Callable[[], None]) -> None:  # noqa: B027
+        """Before a search, give every peer the outputs and cotangents. In a pipeline only the last stage has them."""
 
     @abstractmethod
     def gradient(self) -> Shard:

@@ -224,12 +224,7 @@ class TorchBackend(Backend):
                 yield
         except Exception as error:
             if self._distributed and calls[0] and not (forward_only and self._can_go_on(calls[0])):
-                raise PassFailed(
-                    f"An extra model pass of GradLoc's failed on rank {self.topology.rank} ({type(error).__name__}: "
-                    f"{error}). The model is left halfway through it, so training on would be wrong. Resume from a "
-                    "checkpoint; bisect_budget_steps=0, profile_every=0 and step_size_pass=False turn the extra passes "
-                    "off."
-                ) from error
+                raise PassFailed.on(self.topology.rank, error) from error
             raise
         finally:
             if forward_only:

@@ -139,6 +139,7 @@ class Investigator:
         if None in spares:
             raise _NoMemory(f"rank {spares.index(None)}: lower the micro-batch")
         with ranks.together(), backend.undisturbed(recorded[0]), torch.no_grad():
+            backend.complete(recorded, ranks.agree)
             tables = [TokenTable(each, backend.topology, self._loss_scale) for each in recorded]
             most = 3 * self._settings.max_culprits  # room for twins, and for the tokens just behind the culprits
             census = take_census(tables, backend, ranks, most)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -21,11 +22,20 @@ from gradloc._probe.collectives import Collectives
 _ORDINARY_LOAD = 50.0
 
 
+class Scaler(Protocol):
+    """The part of `torch.amp.GradScaler` that GradLoc uses."""
+
+    def is_enabled(self) -> bool: ...
+    def scale(self, outputs: Tensor, /) -> Tensor: ...
+    def get_backoff_factor(self) -> float: ...
+    def update(self, new_scale: float, /) -> None: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """What the measurement of one optimizer step depends on."""
 
-    scaler: "torch.amp.GradScaler | None"
+    scaler: Scaler | None
     usual_advantage: float
     host_norm: Tensor | float  # what the host's own clipping found at the step before
     wants_profile: bool  # rank 0's wish counts, since it rests on that rank's clock
@@ -95,7 +105,7 @@ def measure_step(
 
 def routine_overflow(passes: Sequence[RecordedPass], loss_scale: float) -> bool:
     """Whether nothing on this rank but the loss scale can have made the gradient non-finite."""
-    for recorded in passes:
+    for recorded in (each for each in passes if each.outputs):  # a pipeline's earlier stages have none
         batch, counted = recorded.batch, recorded.batch.weights > 0
         given = [recorded.log_probs, batch.weights, *(getattr(batch, name) for name in PER_TOKEN_EVIDENCE)]
         if not all(bool(each[counted].isfinite().all()) for each in given if each is not None):

@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gradloc._backends.base import Backend, Replay
 from gradloc._backends.recorded import RecordedPass
+from gradloc._backends.torch_backend import TorchBackend
 from gradloc._batch import MicroBatch
 from gradloc._detect.health import Health
 from gradloc._detect.trigger import Judgement, Limits
@@ -28,7 +29,7 @@ from gradloc._version import __version__
 from gradloc._watcher.batch_log import BatchLog
 from gradloc._watcher.handler import UNJUDGED, StepHandler
 from gradloc._watcher.investigation import Investigator
-from gradloc._watcher.measurement import Measurement, Request, measure_step, routine_overflow
+from gradloc._watcher.measurement import Measurement, Request, Scaler, measure_step, routine_overflow
 from gradloc._watcher.norm_check import NormCheck
 from gradloc._watcher.records import defined
 from gradloc._watcher.state import RunState
@@ -91,8 +92,16 @@ class Monitor:
         latest = next((each for each in reversed(self._recorded) if each.had_backward), None)
         if latest is not None and latest.was_discarded():
             self._recorded = []
+        assert isinstance(self._backend, TorchBackend)
         result, recorded = self._backend.record(forward, batch)
         self._recorded.append(recorded)
+        return result
+
+    def record_all(self, run: Callable[[], tuple[T, Sequence[RecordedPass]]]) -> T:
+        """For a backend whose schedule runs all passes of a step at once."""
+        self.state.time_budget.start()
+        result, recorded = run()
+        self._recorded = list(recorded)
         return result
 
     def finish_step(
@@ -100,7 +109,7 @@ class Monitor:
         global_step: int,
         *,
         epoch: int = 0,
-        scaler: "torch.amp.GradScaler | None" = None,
+        scaler: Scaler | None = None,
         grad_clip: float | None = None,
         first_of_batch: bool = True,
     ) -> Outcome:
@@ -184,7 +193,7 @@ class Monitor:
         return recorded
 
     def _measure(
-        self, recorded: list[RecordedPass], scaler: "torch.amp.GradScaler | None", *, fresh: bool, held_out: bool
+        self, recorded: list[RecordedPass], scaler: Scaler | None, *, fresh: bool, held_out: bool
     ) -> Measurement | None:
         state, batch = self.state, self._batch
         may_profile = self._detects and self._settings.bisect_budget_steps > 0
@@ -255,7 +264,7 @@ class Monitor:
                 results = backend.replay([Replay(each) for each in recorded], ranks.agree)
                 after = [result.outputs[0] for result in results]
                 seen = [(a.batch, a.log_probs, b) for a, b in zip(recorded, after, strict=True) if b is not None]
-                sums = health.in_sample_sums(seen) * backend.topology.speaks
+                sums = health.in_sample_sums(seen).to(recorded[0].device) * backend.topology.speaks
                 ranks.agree()
                 health.update_in_sample(ranks.add_up(sums))
         except RankFailed as failure:

@@ -10,9 +10,7 @@ from verl.utils import tensordict_utils
 from verl.workers.utils.padding import no_padding_2_padding
 
 from gradloc._batch import MicroBatch
-from gradloc.hosts._verl_settings import sample_in
-
-ROW_KEY = "gradloc_row"
+from gradloc.hosts._verl_settings import ROW_KEY, sample_in
 
 
 class Layout:

@@ -15,7 +15,7 @@ from typing import Any
 from gradloc._log import logger
 from gradloc._settings import Settings, is_active
 from gradloc.hosts import _startup
-from gradloc.hosts._verl_settings import KEYS, read_settings
+from gradloc.hosts._verl_settings import KEYS, STRATEGIES, STRATEGY_CHOICE, read_settings
 from gradloc.hosts._wrapping import wrap
 
 _REQUEST = "_gradloc_request"
@@ -34,11 +34,10 @@ def _build_actor_config(build: Callable[..., None], config: Any, *args: Any, **f
     settings = requested({key: fields.pop(key, None) for key in KEYS})
     if settings is not None:
         strategy = fields.get("strategy") or type(config).strategy
-        if strategy not in ("fsdp", "fsdp2"):
+        if strategy not in STRATEGIES:
             _startup.refuse(
                 [
-                    f"the actor's strategy is {strategy}, whose engine has its own gradient buffers and schedule. "
-                    "Only the FSDP engine is supported: use model_engine=dp with strategy fsdp or fsdp2, or set "
+                    f"the actor's strategy is {strategy}, whose engine has no hooks. Use {STRATEGY_CHOICE}, or set "
                     "++actor_rollout_ref.actor.spike_detection=False"
                 ]
             )
@@ -51,9 +50,14 @@ def _build_actor_config(build: Callable[..., None], config: Any, *args: Any, **f
 def _build_worker(build: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
     build(worker, *args, **kwargs)
     if request := getattr(getattr(worker, "engine_config", None), _REQUEST, None):
-        from gradloc.hosts._verl_engine import EngineHooks
+        if worker.engine_config.strategy == "megatron":
+            from gradloc.hosts._verl_megatron_engine import MegatronEngineHooks
 
-        EngineHooks(worker, *request)
+            MegatronEngineHooks(worker, *request)
+        else:
+            from gradloc.hosts._verl_fsdp_engine import FsdpEngineHooks
+
+            FsdpEngineHooks(worker, *request)
 
 
 def _build_trainer(build: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:

@@ -11,17 +11,28 @@ from typing import Any
 import torch
 from torch import Tensor
 from verl.trainer.ppo.core_algos import agg_loss
+from verl.utils.device import get_device_id
 from verl.utils.ulysses import get_ulysses_sequence_parallel_group
 
 from gradloc._backends.torch_backend import TorchBackend
 from gradloc._batch import MicroBatch
-from gradloc._watcher.monitor import Monitor
+from gradloc._watcher.monitor import Monitor, Outcome
+from gradloc.hosts import _startup
 from gradloc.hosts._loggers import News
 from gradloc.hosts._verl_host import StepNumbers, VerlHost
 from gradloc.hosts._verl_loggers import as_value, driver_loggers
-from gradloc.hosts._verl_settings import CONFIG_KEY, STEP_KEY, misplaced_sections, read_settings, sample_in
+from gradloc.hosts._verl_settings import (
+    CONFIG_KEY,
+    ROW_KEY,
+    STEP_KEY,
+    STRATEGIES,
+    STRATEGY_CHOICE,
+    misplaced_sections,
+    read_settings,
+    sample_in,
+)
 
-__all__ = ["ActorHooks", "TrainerHooks"]
+__all__ = ["ActorHooks", "MegatronActorHooks", "TrainerHooks"]
 
 _HOST = "verl 0.7.0"
 _STOP_KEY = "gradloc/stop_message"
@@ -40,8 +51,8 @@ class TrainerHooks:
         problems = misplaced_sections(config)
         if config.trainer.get("use_legacy_worker_impl") == "disable":
             problems.append("the engine workers have no hooks: set trainer.use_legacy_worker_impl=auto")
-        if actor.strategy not in ("fsdp", "fsdp2"):
-            problems.append(f"{actor.strategy} has no hooks: set actor_rollout_ref.actor.strategy=fsdp or fsdp2")
+        if actor.strategy not in STRATEGIES:
+            problems.append(f"{actor.strategy} has no hooks: set actor_rollout_ref.actor.strategy={STRATEGY_CHOICE}")
         if problems:
             raise ValueError("GradLoc is switched on, but " + "; and ".join(problems) + ".")
         self.stop_message: str | None = None
@@ -54,29 +65,24 @@ class TrainerHooks:
     def after_update(self, output: Any) -> None:
         if "gradloc/spikes" not in output.meta_info["metrics"]:
             raise RuntimeError(
-                "GradLoc is switched on, but this worker's actor has no hooks. Build it on DataParallelPPOActor, "
-                "or set actor_rollout_ref.actor.spike_detection=False."
+                "GradLoc is switched on, but this worker's actor has no hooks. Build it on DataParallelPPOActor "
+                "or MegatronPPOActor from the patched verl, or set actor_rollout_ref.actor.spike_detection=False."
             )
         self._loggers.take(output.meta_info["metrics"])
         message = output.meta_info["metrics"].pop(_STOP_KEY, None)
         self.stop_message = message[0] if isinstance(message, list) else message
 
 
-class ActorHooks:
-    """On each rank's `DataParallelPPOActor`."""
+class _Hooks:
+    """What the hooks on both of verl's actors share."""
 
-    def __init__(self, actor: Any) -> None:
-        _check_hooks_are_reached(type(actor))
-        self._actor, self._config = actor, actor.config
-        self._backend, self._host = TorchBackend(actor.actor_module), VerlHost(_HOST, read_settings(actor.config))
-        self._host.read_actor(actor.config, actor.actor_optimizer)
-        self._monitor = Monitor(self._backend, self._host)
-        self._steps = StepNumbers(self._monitor, self._backend.topology.rank)
+    def __init__(self, config: Any, host: VerlHost, monitor: Monitor, rank: int) -> None:
+        self._config, self._host, self._monitor = config, host, monitor
+        self._steps = StepNumbers(monitor, rank)
         self._stop_message: str | None = None
         self._news = News()
         self._data: Any = None
-        self._rows: deque[Sequence[int]] = deque()
-        self._global_step = self._epoch = 0
+        self._global_step = 0
 
     @property
     def stopped(self) -> bool:
@@ -97,42 +103,9 @@ class ActorHooks:
         if self._stop_message is not None:
             # Only a recipe with its own loop gets here: verl's trainer has saved a checkpoint and ended.
             raise RuntimeError(self._stop_message)
-        if self._actor.use_ulysses_sp:  # the group is set only for the length of an update
-            self._backend.share_rows_in(get_ulysses_sequence_parallel_group())
         self._data = data
         self._host.read_driver(data.meta_info.get(CONFIG_KEY), data.meta_info.get("temperature"))
         self._global_step = self._steps.next(data.meta_info.get(STEP_KEY, data.meta_info.get("global_steps")))
-
-    def begin_step(self, epoch: int, mini_batch: int, micro_batch_rows: Sequence[Sequence[int]] | None) -> None:
-        """`micro_batch_rows` are the rows within the mini-batch that dynamic batching chose, or None."""
-        self._epoch, size = epoch, self._config.ppo_mini_batch_size
-        rows = range(mini_batch * size, min((mini_batch + 1) * size, len(self._data)))
-        if micro_batch_rows is None:
-            step = self._config.ppo_micro_batch_size_per_gpu
-            self._rows = deque(rows[start : start + step] for start in range(0, len(rows), step))
-        else:
-            self._rows = deque([rows[index] for index in chosen] for chosen in micro_batch_rows)
-
-    def tap(self, forward: Forward, loss_scale_factor: float) -> Forward:
-        def tapped(inputs: dict[str, Any], **options: Any) -> tuple[Tensor | None, Tensor]:
-            batch = self._describe(inputs, loss_scale_factor)
-            log_probs, entropy = self._monitor.record(partial(_log_probs_first, forward, inputs, options), batch)
-            return entropy, log_probs
-
-        return tapped
-
-    def step(self, optimizer_step: Callable[[], Tensor]) -> Tensor:
-        outcome = self._monitor.finish_step(
-            self._global_step, epoch=self._epoch, scaler=self._actor.scaler, grad_clip=self._config.grad_clip
-        )
-        if outcome.stop:
-            self._stop_message = (
-                f"GradLoc stopped the run before a spike at step {self._global_step} reached the weights. "
-                f"Record: {outcome.record or 'none could be written'}"
-            )
-        norm = optimizer_step() if outcome.apply else torch.tensor(outcome.grad_norm)
-        self._monitor.check_norm(norm)
-        return norm
 
     def end_update(self) -> dict[str, Any]:
         data, self._data = self._data, None
@@ -143,19 +116,25 @@ class ActorHooks:
                 metrics[_STOP_KEY] = self._stop_message
         return metrics
 
-    def _describe(self, inputs: dict[str, Any], loss_scale_factor: float) -> MicroBatch:
-        rows, columns = list(self._rows.popleft()), self._data.non_tensor_batch
+    def _note(self, outcome: Outcome) -> None:
+        if outcome.stop:
+            self._stop_message = f"GradLoc {_startup.stop_message(self._global_step, outcome.record)}"
+
+    def _describe(
+        self, inputs: Any, rows: list[int], loss_scale_factor: float, *, with_routes: bool = True
+    ) -> MicroBatch:
+        columns = self._data.non_tensor_batch
         scores, mask = self._data.batch.get("token_level_scores", None), inputs["response_mask"]
-        routes = self._data.batch.get("routed_experts", None)
+        routes = self._data.batch.get("routed_experts", None) if with_routes else None
         return MicroBatch(
             input_ids=inputs["input_ids"],
             attention_mask=inputs["attention_mask"],
             weights=self._weights(mask) * loss_scale_factor,
             advantages=inputs["advantages"],
             old_log_probs=inputs["old_log_probs"],
-            rollout_log_probs=inputs.get("rollout_log_probs"),
-            importance_weights=inputs.get("rollout_is_weights"),
-            ref_log_probs=inputs.get("ref_log_prob"),
+            rollout_log_probs=inputs.get("rollout_log_probs", None),
+            importance_weights=inputs.get("rollout_is_weights", None),
+            ref_log_probs=inputs.get("ref_log_prob", None),
             rows=rows,
             samples=[sample_in(columns, row) for row in rows],
             groups=[str(columns["uid"][row]) for row in rows] if "uid" in columns else None,
@@ -173,15 +152,105 @@ class ActorHooks:
         return torch.where(mask.bool(), weights, 0)
 
 
+class ActorHooks(_Hooks):
+    """On each rank's `DataParallelPPOActor`."""
+
+    def __init__(self, actor: Any) -> None:
+        _check_hooks_are_reached(type(actor), "DataParallelPPOActor", "update_policy")
+        self._actor, self._backend = actor, TorchBackend(actor.actor_module)
+        host = VerlHost(_HOST, read_settings(actor.config))
+        host.read_actor(actor.config, actor.actor_optimizer)
+        super().__init__(actor.config, host, Monitor(self._backend, host), self._backend.topology.rank)
+        self._rows: deque[Sequence[int]] = deque()
+        self._epoch = 0
+
+    def begin_update(self, data: Any) -> None:
+        super().begin_update(data)
+        if self._actor.use_ulysses_sp:  # the group is set only for the length of an update
+            self._backend.share_rows_in(get_ulysses_sequence_parallel_group())
+
+    def begin_step(self, epoch: int, mini_batch: int, micro_batch_rows: Sequence[Sequence[int]] | None) -> None:
+        """`micro_batch_rows` are the rows within the mini-batch that dynamic batching chose, or None."""
+        self._epoch, size = epoch, self._config.ppo_mini_batch_size
+        rows = range(mini_batch * size, min((mini_batch + 1) * size, len(self._data)))
+        if micro_batch_rows is None:
+            step = self._config.ppo_micro_batch_size_per_gpu
+            self._rows = deque(rows[start : start + step] for start in range(0, len(rows), step))
+        else:
+            self._rows = deque([rows[index] for index in chosen] for chosen in micro_batch_rows)
+
+    def tap(self, forward: Forward, loss_scale_factor: float) -> Forward:
+        def tapped(inputs: dict[str, Any], **options: Any) -> tuple[Tensor | None, Tensor]:
+            batch = self._describe(inputs, list(self._rows.popleft()), loss_scale_factor)
+            log_probs, entropy = self._monitor.record(partial(_log_probs_first, forward, inputs, options), batch)
+            return entropy, log_probs
+
+        return tapped
+
+    def step(self, optimizer_step: Callable[[], Tensor]) -> Tensor:
+        outcome = self._monitor.finish_step(
+            self._global_step, epoch=self._epoch, scaler=self._actor.scaler, grad_clip=self._config.grad_clip
+        )
+        self._note(outcome)
+        norm = optimizer_step() if outcome.apply else torch.tensor(outcome.grad_norm)
+        self._monitor.check_norm(norm)
+        return norm
+
+
+class MegatronActorHooks(_Hooks):
+    """On each rank's `MegatronPPOActor`."""
+
+    def __init__(self, actor: Any) -> None:
+        from gradloc.hosts._megatron import MegatronWatch
+
+        for method in ("make_minibatch_iterator", "forward_backward_batch", "update_policy"):
+            _check_hooks_are_reached(type(actor), "MegatronPPOActor", method)
+        host = VerlHost(_HOST, read_settings(actor.config))
+        host.read_actor(actor.config, None)
+        self._watch = MegatronWatch(actor.actor_module, actor.actor_optimizer, host)
+        super().__init__(actor.config, host, self._watch.monitor, self._watch.rank)
+        self._rows_seen = 0
+
+    def number_rows(self, data: Any) -> str:
+        """Begin an update. The rows may be shuffled, so each gets its number, in the column whose name is returned."""
+        self.begin_update(data)
+        data.batch[ROW_KEY], self._rows_seen = torch.arange(len(data), device=data.batch.device), 0
+        return ROW_KEY
+
+    def tap(self, schedule: Callable[..., Any]) -> Callable[..., Any]:
+        return self._watch.tap(schedule, self._describe_and_cut)
+
+    def step(self, optimizer_step: Callable[[], tuple[bool, Any, Any]]) -> tuple[bool, Any, Any]:
+        """Returns what the optimizer does: whether all went well, the norm, and the gradient's number of zeros."""
+        outcome = self._watch.finish_step(self._global_step, epoch=(self._rows_seen - 1) // len(self._data))
+        self._note(outcome)
+        result = optimizer_step() if outcome.apply else (True, outcome.grad_norm, None)
+        self._watch.check_norm(result[1])
+        return result
+
+    def end_update(self) -> dict[str, Any]:
+        del self._data.batch[ROW_KEY]
+        return super().end_update()
+
+    def _describe_and_cut(self, micro_batch: Any, count: int) -> tuple[MicroBatch, Callable[[Tensor], Tensor]]:
+        rows, width = micro_batch[ROW_KEY].tolist(), micro_batch["responses"].shape[1]
+        self._rows_seen += len(rows)
+        device = torch.empty(0, device=get_device_id()).device
+        inputs = micro_batch.exclude("routed_experts", "multi_modal_inputs").to(device)
+        # The schedule divides by the count. Under the replay R2, the routes are the trainer's own, not the rollout's.
+        batch = self._describe(inputs, rows, 1 / count, with_routes=self._config.router_replay.mode != "R2")
+        return batch, lambda output: output[:, -width - 1 : -1]
+
+
 def _log_probs_first(forward: Forward, inputs: dict[str, Any], options: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
     entropy, log_probs = forward(inputs, **options)
     return log_probs, entropy
 
 
-def _check_hooks_are_reached(actor_class: type) -> None:
-    """Refuse a subclass whose `update_policy` neither has the hooks nor calls the one that has."""
+def _check_hooks_are_reached(actor_class: type, base: str, method: str) -> None:
+    """Refuse a subclass whose `method` neither has the hooks nor calls the one that has."""
     for each in actor_class.__mro__:
-        if "update_policy" not in vars(each):
+        if method not in vars(each):
             continue
         try:
             source = inspect.getsource(each)
@@ -189,8 +258,8 @@ def _check_hooks_are_reached(actor_class: type) -> None:
             continue
         if "self.gradloc" in source:
             return
-        if ".update_policy(" not in source:
+        if f".{method}(" not in source:
             raise ValueError(
-                f"GradLoc is switched on, but {each.__name__}.update_policy has no hooks. Give it those of "
-                "DataParallelPPOActor.update_policy, or set actor_rollout_ref.actor.spike_detection=False."
+                f"GradLoc is switched on, but {each.__name__}.{method} has no hooks. Give it those of "
+                f"{base}.{method}, or set actor_rollout_ref.actor.spike_detection=False."
             )

@@ -1,0 +1,109 @@
+"""Every layout against a plain transformers model in float32. All faults are planted."""
+
+import math
+from importlib.metadata import version
+
+import pytest
+from support.hosts.scene import GROUP, ROWS
+from support.on_megatron.scene import QwenScene, assert_no_complaint, assert_unchanged, places, reported
+
+RECOMPUTED = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+OVERLAPPED = {
+    "megatron.override_ddp_config": {"overlap_grad_reduce": True, "overlap_param_gather": True},
+    "optim.override_optimizer_config.overlap_param_gather": True,
+}
+REPLICATED = {
+    "megatron.use_distributed_optimizer": False,
+    "megatron.override_ddp_config": {"use_distributed_optimizer": False},
+}
+DENSE, DEEP = {"dense": True}, {"num_hidden_layers": 4}
+# The model, and the options. Ranks that no size claims are data-parallel. With tp, sequences are parallel by default.
+LAYOUTS = {
+    "dp4-replicated-optimizer": (DENSE, REPLICATED),
+    "dp4-overlapped": (DENSE, OVERLAPPED),
+    "ep4": ({}, {"ep": 4}),
+    "tp4": ({"num_key_value_heads": 4}, {"tp": 4}),
+    "pp4-tied": (DENSE | DEEP | {"tie_word_embeddings": True}, {"pp": 4}),
+    "tp2-dp2-padded-whole-sequences": (
+        DENSE,
+        {"tp": 2, "megatron.use_remove_padding": False, "transformer": {"sequence_parallel": False}},
+    ),
+    "ep2-dp4-replicated-optimizer": ({}, {"ep": 2, **REPLICATED}),
+    "vpp2-pp2-ep2-recomputed": (DEEP, {"pp": 2, "vpp": 2, "ep": 2, "transformer": RECOMPUTED}),
+    "tp2-pp2-ep2": ({}, {"tp": 2, "pp": 2, "ep": 2, "etp": 1}),
+    "cp2-tp2": ({}, {"cp": 2, "tp": 2}),
+}
+if version("verl") != "0.7.0":  # the backend is the same, so this verl runs what its engine does in its own way
+    LAYOUTS = {name: LAYOUTS[name] for name in list(LAYOUTS)[5:] if "replicated" not in name}
+    LAYOUTS["cp2-dp2-loss-by-token"] = {}, {"cp": 2, "transformer": {"calculate_per_token_loss": True}}
+PLANTED = [(2, 0), (13, 23)]
+
+
+def scenes(**model):
+    """An ordinary step, and then a spike."""
+    spike = QwenScene(**model)
+    for token in PLANTED:
+        spike.plant_mismatch(*token)
+    return [QwenScene(**model), spike]
+
+
+def assert_like_the_oracle(results, quiet, spike, *, norms, shares, sums):
+    assert_no_complaint(results)
+    (record,), (profile,) = results[0].records, (each["profile"] for each in results[0].profiles)
+    ours = [reported(results, step)["gradloc/grad_norm"] for step in (0, 1)]
+    assert [each[0] if isinstance(each, list) else each for each in ours] == pytest.approx(results[0].norms, rel=1e-5)
+
+    layers, truth = spike.truth
+    assert (record["verdict"], record["global_step"], record["complete"]) == ("tokens", 2, True)
+    assert record["layers"]["names"] == list(layers)
+    assert record["layers"]["spike"] == pytest.approx(list(layers.values()), rel=norms)
+    assert sorted(places(results, record["culprits"])) == PLANTED
+    for token, culprit in zip(places(results, record["culprits"]), record["culprits"], strict=True):
+        assert culprit["share"] == pytest.approx(float(truth[token]), abs=norms)
+        assert (culprit["cause"], culprit["sample"]["index"]) == ("token_mismatch", token[0] // GROUP)
+
+    truth = quiet.truth[1]
+    assert profile["total"] == pytest.approx(1, abs=sums)
+    expected = [float(truth[token]) for token in places(results, profile["tokens"])]
+    assert [each["share"] for each in profile["tokens"]] == pytest.approx(expected, abs=shares)
+    assert expected[0] == pytest.approx(float(truth.max()), abs=2 * shares)
+    by_rank = {str(each.data_rank): float(truth[each.received].sum()) for each in results}
+    measured = {each["label"]: each["share"] for each in profile["facets"]["rank"]}
+    assert measured == pytest.approx(by_rank, abs=sums)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_culprits_and_profile_are_the_oracles_and_training_is_unchanged(train, layout):
+    model, options = LAYOUTS[layout]
+    steps = scenes(**model)
+    watched = train(steps, {"profile_every": 1, "step_size_pass": "overlapped" in layout or "vpp" in layout}, **options)
+    # The oracle adds up in another order. The largest share of an ordinary step is about 0.01.
+    # For a loss by token, verl rounds each micro-batch's count of about 140 down to an even number.
+    assert_like_the_oracle(watched, *steps, norms=1 / 140 if "by-token" in layout else 1e-3, shares=1e-4, sums=1e-3)
+    assert_unchanged(watched, train(steps, None, **options))
+
+
+@pytest.mark.parametrize(("dtype", "norms", "shares"), [("bfloat16", 0.05, 3e-3), ("float16", 0.01, 1e-3)])
+def test_16_bit_types_are_as_near_to_the_oracle_as_they_round(train, dtype, norms, shares):
+    options = {"tp": 2, "pp": 2, "megatron.dtype": dtype}
+    if dtype == "float16":  # verl's own choice of optimizer needs Transformer Engine
+        options["optim.override_optimizer_config"] = {"use_precision_aware_optimizer": False, "initial_loss_scale": 64}
+    steps = scenes(dense=True)  # a mixture would take other routes than its oracle
+    watched = train(steps, {"profile_every": 1}, **options)
+    assert_like_the_oracle(watched, *steps, norms=norms, shares=shares, sums=0.1)  # as on the other hosts
+    assert [each.state for each in watched] == [each.state for each in train(steps, None, **options)]
+
+
+@pytest.mark.parametrize(("layout", "replayed"), [("tp2-pp2-ep2", 1), ("vpp2-pp2-ep2-recomputed", 2)])
+def test_a_quiet_step_takes_one_collective_and_a_large_weight_the_fewest_passes(train, layout, replayed):
+    model, options = LAYOUTS[layout]
+    options = options | {"ppo_micro_batch_size_per_gpu": 2}
+    results = train([QwenScene(**model)], **options)
+    normal = ROWS // (1 + results[-1].data_rank) // 2
+    assert [(each.passes, each.collectives, each.records) for each in results] == [(normal, 1, [])] * 4
+
+    results = train([QwenScene(**model).plant_mismatch(13, 7)], **options)
+    (record,) = results[0].records
+    assert (places(results, record["culprits"]), record["probes"]) == ([(13, 7)], 1)
+    assert [each.passes for each in results] == [normal + replayed] * 4
+    assert math.isclose(record["culprits"][0]["share"], 1, abs_tol=0.01)

@@ -1,0 +1,1 @@
+"""verl's real Megatron worker on CPU, in whichever version of verl is installed."""
