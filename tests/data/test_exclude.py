@@ -49,3 +49,17 @@ def test_a_line_names_a_row_of_one_source(prepare):
     assert "no row of the sources is named" in run("id\ngone\n")
     assert "has no id and no index" in run("global_step,reward\n1,0.5\n")
     assert "is not a file" in prepare(None, "--exclude", "absent.csv", "--overwrite")
+
+
+@pytest.mark.parametrize("table", ["Bad rows, from Monday\n\nid\ne\u0301\n", "id,index\n,9.0\n"])
+def test_a_table_as_people_save_it(prepare, table):
+    Path("val.jsonl").write_text(questions(start=90))
+    Path("bad.csv").write_text(table, encoding="utf-8")
+    train, _ = prepare(questions().replace('"r"', '"\\u00e9"'), "--val", "val.jsonl", "--exclude", "bad.csv")
+    assert (sorted(row["extra_info"]["index"] for row in train), prepare.warnings) == (list(range(9)), "")
+
+
+def test_an_empty_table_is_not_passed_over_in_silence(prepare):
+    Path("bad.csv").touch()
+    prepare(questions(), "--exclude", "bad.csv")
+    assert "bad.csv has no rows" in prepare.warnings

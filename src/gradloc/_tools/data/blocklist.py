@@ -1,5 +1,7 @@
 """`--exclude`: the rows that a table of samples names, as `gradloc export --table samples` writes it."""
 
+import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -33,13 +35,16 @@ class Blocklist:
         for file in files:
             if not Path(file).expanduser().exists() or Path(file).expanduser().is_dir():
                 raise DataError(f"--exclude {file} is not a file; write one with `gradloc export DIR --table samples`")
+            place = None
             for table in Opener(_KEYS, scratch).open([file], None, None)[0]:
                 for place, row in table.rows():
                     self._add(f"{file}, {place}", row)
+            if place is None:
+                warn(f"--exclude {file} has no rows, so it leaves nothing out")
 
     def names(self, sample: Sample) -> bool:
         named = False
-        for key in (("id", printable(sample.id or "")), ("index", str(sample.index))) if self._entries else ():
+        for key in (("id", _comparable(sample.id or "")), ("index", str(sample.index))) if self._entries else ():
             for entry in self._entries.get(key, ()):
                 if sample.source in entry.sources:
                     entry.found.add(sample.source)
@@ -76,15 +81,20 @@ class Blocklist:
                 "give that source, or put its present name under data_source"
             )
         else:
+            index = re.sub(r"[.,]0$", "", index)  # pandas turns 7 into 7.0 in a column that has gaps.
             self._entries["index", index].append(_Entry(place, sources))
 
     def _called(self, name: str) -> list[str]:
         """The same file may have been given by another path."""
-        exact = [source for source in self._sources if printable(source) == name]
+        exact = [source for source in self._sources if _comparable(source) == name]
         return exact or [source for source in self._sources if PurePath(source).name == PurePath(name).name]
 
 
 def _text(value: Any, place: str) -> str:
     if isinstance(value, DataError):
         raise DataError(f"{place}: {value}")
-    return printable(unmarked(id_text(value) or ""))
+    return _comparable(unmarked(id_text(value) or ""))
+
+
+def _comparable(text: str) -> str:
+    return unicodedata.normalize("NFC", printable(text))

@@ -49,10 +49,11 @@ def _header(grid: _Grid, questions: Sequence[str]) -> tuple[tuple[bool, int], in
     with suppress(DataError):  # It is raised again if this grid is the one to be read.
         for position, (_, cells) in enumerate(islice(grid(), _HEADER_WITHIN)):
             names = [str(value) for value in cells if value is not None]
-            if len(names) > 1 and has_column(names, questions):
-                return (True, len(names)), position
-            if len(names) > best[0][1]:
-                best = (False, len(names)), position
+            fit = has_column(names, questions), len(names)
+            if fit > (True, 1):  # That name alone may be a title, so a wider header is still looked for.
+                return fit, position
+            if fit > best[0]:
+                best = fit, position
     return best
 
 
