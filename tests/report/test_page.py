@@ -261,6 +261,7 @@ def test_inputs_that_share_a_figure_show_it_once_and_measured_heat_says_so(visit
     measured["explanation"] += " The remainder is diffuse."
     page = visit([shared_inputs(8), measured])
     assert page.locator(".choices").inner_text().count("82.5%") == 1
+    assert len(set(page.locator(".choices button").all_text_contents())) == 8
     expect(page.locator(".blamed:visible .heading")).to_contain_text("one of 8 inputs whose rows together hold 82.5%")
     page.keyboard.press("j")
     expect(page.locator(".blamed:visible .scale")).to_contain_text("measured")

@@ -47,6 +47,8 @@ def test_the_table_has_a_row_for_each_spike(tmp_path, show):
     assert "22 0/0 NaN 8 tokens nonfinite <padding>" in rows
     assert "31 0/0 412 8 unattributed backed_off –" in rows
     assert "step 5 Trainer and rollout are drifting apart." in rows
+    assert "backed_off not searched: spikes came too often, so searches backed off" in rows
+    assert "diffuse the spike is spread over the batch" in rows
 
 
 @pytest.mark.parametrize(
@@ -193,6 +195,15 @@ def test_a_term_that_holds_the_whole_gradient_is_shown(tmp_path, show):
     alone = profile(3)
     alone["facets"]["term"] = [{"label": "auxiliary", "share": 1.0, "token_share": 1.0}]
     assert in_order(show(write_run(tmp_path, [full(profile=alone)]), "--step", 3).out, "auxiliary", "under 0.001")
+
+
+def test_a_replay_is_offered_only_where_the_rows_were_saved(tmp_path, show):
+    folder = write_run(tmp_path, [full()])
+    assert "gradloc replay" not in show(folder, "--step", 3).out
+    (folder / "spike_0.safetensors").touch()
+    out = show(folder, "--step", 3).out
+    assert f"gradloc replay {folder / 'spike_0.json'} --model" in out
+    assert "importance weight: the correction for" in out
 
 
 def test_repeats_are_folded(tmp_path, show):

@@ -13,7 +13,11 @@ BAD_INPUT = 2
 
 
 def parser_for(command: str, description: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog=f"gradloc {command}", description=description)
+    epilog = (
+        "The run may still be going. A damaged file is named on standard error, and the rest is still read. The exit "
+        f"status is {BAD_INPUT} if nothing can be read or the output cannot be written."
+    )
+    parser = argparse.ArgumentParser(prog=f"gradloc {command}", description=description, epilog=epilog)
     parser.add_argument(
         "path", metavar="DIR", type=Path, help="the run's bisect_dump_dir, its checkpoint folder, or one record"
     )

@@ -7,15 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from gradloc._text import printable
-from gradloc._tools.report import command, tables, words
+from gradloc._tools.report import command, glossary, tables, words
 from gradloc._tools.report.load import Unreadable, load
 
 _BATCH = 20_000
+_DESCRIPTION = (
+    "Write one table of a run as CSV or parquet. In CSV, text that a spreadsheet would run or convert gets an "
+    "apostrophe before it. Parquet holds it as it is."
+)
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = command.parser_for("export", "Write one table of a run as CSV or parquet.")
-    parser.add_argument("--table", required=True, choices=list(tables.TABLES), help="which table")
+    parser = command.parser_for("export", _DESCRIPTION)
+    rows_of = "; ".join(f"{name}: a row for {meaning}" for name, meaning in glossary.TABLES.items())
+    parser.add_argument("--table", required=True, choices=list(tables.TABLES), help=rows_of)
     parser.add_argument("--output", type=Path, metavar="FILE", help="a .csv or .parquet file (default: TABLE.csv)")
     arguments = parser.parse_args(argv)
     output: Path = (arguments.output or Path(f"{arguments.table}.csv")).expanduser()

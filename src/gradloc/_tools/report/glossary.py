@@ -145,7 +145,7 @@ FACTORS = {
     "Jacobian": "the model's own gradient for the token",
 }
 TABLES = {
-    "samples": "each blamed sample, by your own id; gradloc prepare-data --exclude takes it",
+    "samples": "each blamed sample, by your own id, as gradloc prepare-data --exclude takes it",
     "recurring": "each thing that appears in two or more spikes",
     "culprits": "each blamed token, input and response",
     "profiles": "each share of each profile",

@@ -27,6 +27,7 @@ from gradloc._record import (
     RowText,
     Versioned,
 )
+from gradloc._storage import ROWS_SUFFIX
 from gradloc._tools.report import attempts
 from gradloc._tools.report.attempts import ORDINARY
 
@@ -57,6 +58,11 @@ class Spike:
     @property
     def ordinary(self) -> bool:
         return self.record.cause == ORDINARY
+
+    @property
+    def can_replay(self) -> bool:
+        """Whether its blamed rows were saved beside it."""
+        return bool(self.record.blamed) and os.path.isfile(self.file.with_suffix(ROWS_SUFFIX))
 
     def texts(self) -> dict[tuple[int, int], RowText]:
         """The blamed rows' texts, by rank and row. Raises Unreadable."""

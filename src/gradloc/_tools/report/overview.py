@@ -56,7 +56,7 @@ def last_good_checkpoint(run: Run, conclusion: Conclusion) -> tuple[Checkpoint |
         return None, f"Every checkpoint here is from after the trouble began: the earliest is {saved[0].path.name}."
     if conclusion.last_good_step is None:
         return None, ""
-    return None, "No checkpoint (global_step_N or checkpoint-N) lies beside the dump folder."
+    return None, "No checkpoint (global_step_N or checkpoint-N) lies beside the folder of records."
 
 
 def warnings(run: Run) -> list[Repeated]:

@@ -19,7 +19,8 @@ _NO_SUCH_STEP = 1
 
 def main(argv: Sequence[str]) -> int:
     parser = command.parser_for("show", "Say how a run went and list its spikes, or show those of one step in full.")
-    parser.add_argument("--step", type=int, metavar="N", help="show the spikes and the profile of global step N")
+    of_step = f"show the spikes and the profile of global step N; exit with status {_NO_SUCH_STEP} if it has none"
+    parser.add_argument("--step", type=int, metavar="N", help=of_step)
     parser.add_argument(
         "--path", dest="search_path", action="store_true", help="with a spike, list its search's probes"
     )

@@ -93,6 +93,8 @@ def _print_spikes(console: Console, spikes: list[Spike], *, whole: bool) -> None
     console.print()
     console.print(plain(title, "bold"))
     console.print(spike_table(shown))
+    legend = words.legend(spike.record for spike in spikes)
+    console.print(terminal.pairs((term, plain(meaning, "dim")) for term, meaning in legend))
 
 
 def _curves(console: Console, health: list[HealthLine]) -> Table:

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gradloc._record import Advice, Blamed, Input, Record, RowText, Token
-from gradloc._tools.report import excerpt, patterns, terminal, words
+from gradloc._tools.report import excerpt, glossary, patterns, terminal, words
 from gradloc._tools.report.load import Spike, Unreadable
 from gradloc._tools.report.profiles import Usual
 from gradloc._tools.report.terminal import plain
@@ -86,6 +86,9 @@ def _print_spike(console: Console, spike: Spike, usual: Usual, extent: Extent, a
         terminal.section(console, title, _layer_table(layers[:_TOP_LAYERS]))
     if record.path and extent.path:
         terminal.section(console, "Search path", _path_table(record))
+    if spike.can_replay:
+        console.print()
+        console.print(plain(f"To run the blamed rows again: {words.replay(spike.file)}", "dim"), soft_wrap=True)
 
 
 def _print_all_blamed(
@@ -146,6 +149,8 @@ def _print_blamed(console: Console, item: Blamed, record: Record, text: RowText 
             table.add_row(*map(plain, cells), terminal.bar(console, patterns.factor_bar(factor), "red"))
         console.print()
         console.print(Padding.indent(table, 2))
+        if meaning := glossary.FACTORS.get(factors[0][0]):
+            console.print(Padding.indent(plain(f"{factors[0][0]}: {meaning}", "dim"), 2))
 
 
 def _cause(cause: str | None, explanation: str | None) -> Text:

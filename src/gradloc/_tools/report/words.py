@@ -5,6 +5,8 @@ Text from a record passes through here as it is. `terminal` and `page` each make
 
 import math
 import shlex
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from gradloc._record import Advice, Blamed, Conclusion, Culprit, Input, Missing, OfOneStep, Record, Token
@@ -197,6 +199,17 @@ def verdict(record: Record) -> str:
     return "" if record.cause == ORDINARY else ": ".join(filter(None, (record.verdict, VERDICTS.get(record.verdict))))
 
 
+def legend(records: Iterable[Record]) -> list[tuple[str, str]]:
+    """The verdicts in a table of these spikes, and what kept their searches from a cause, each with its meaning."""
+    terms = dict.fromkeys(term for record in records for term in (record.verdict, why(record)))
+    meanings = {name: text[0].lower() + text[1:] for name, text in _REASONS.items()} | VERDICTS
+    return [(term, meanings[term]) for term in terms if term in meanings]
+
+
+def replay(record: Path) -> str:
+    return f"gradloc replay {shlex.quote(str(record))} --model CHECKPOINT"
+
+
 def figures(record: Record) -> list[tuple[str, str, str]]:
     """A spike's main numbers, each as a label, a value and a remark."""
     excess = over(record.grad_norm, record.norm_threshold)
@@ -209,9 +222,9 @@ def figures(record: Record) -> list[tuple[str, str, str]]:
             remarks.append(_REMAINDERS.get(record.remainder_verdict, name(record.remainder_verdict)))
         rows.append(("Remainder", number(record.remainder_norm), ", ".join(remarks)))
     if record.probes is not None:
-        remarks = [record.search] if record.search else []
+        remarks = [f"extra model passes of the {record.search} search" if record.search else "extra model passes"]
         if record.seconds is not None:
-            remarks.append(f"{number(record.seconds)} s")
+            remarks.append(f"in {number(record.seconds)} s")
         rows.append(("Probe passes", f"{record.probes:,}", ", ".join(remarks)))
     if record.sweeps or record.replay_passes:
         remark = f"{record.sweep_passes:,} forward only, in {count(record.sweeps, 'sweep')}" if record.sweeps else ""

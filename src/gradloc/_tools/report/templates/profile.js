@@ -5,7 +5,7 @@ const profileView = (() => {
   // A share is drawn red if it is this far above what its tokens usually hold, and twice as large.
   // Their part of the tokens is no such measure: unlikely tokens hold much of any healthy gradient.
   const STANDS_OUT = 0.15;
-  const percent = (part) => (part === null ? "" : `${(100 * part).toFixed(Math.abs(part) < 0.0995 ? 1 : 0)}%`);
+  const percent = (part) => (part === null ? "" : `${(100 * part).toFixed(Math.abs(part) < 0.0995 ? 1 : 0).replace("-0.0", "0.0")}%`);
 
   function facetTable(bars) {
     const parts = bars.flatMap(([, ...own]) => own).filter((part) => part !== null);
