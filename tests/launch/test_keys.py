@@ -82,7 +82,7 @@ def test_no_key_of_verl_or_of_the_users_own_code_is_taken_for_a_setting(check, s
 
 
 def test_a_setting_works_on_a_tree_whose_patch_is_older_than_it(check, own_verl):
-    listing = own_verl / "verl/trainer/config/actor/dp_actor.yaml"
+    listing = own_verl / "verl/trainer/config/actor/actor.yaml"
     listing.write_text(listing.read_text().replace("  max_culprits: 16\n", ""))
     assert "max_culprits" not in compose(own_verl / "verl", []).actor_rollout_ref.actor.gradloc
     arguments = ("--repo", own_verl, f"{ACTOR}.gradloc.max_culprits=3")

@@ -15,6 +15,7 @@ _ACTOR, _ROLLOUT, _CORRECTION = "actor_rollout_ref.actor", "actor_rollout_ref.ro
 # Without the sampler's own log-probs verl skips every rollout correction, and says nothing.
 _LOG_PROBS = {f"{_ROLLOUT}.calculate_log_probs": True}
 _ROUTES, _STRATEGY = f"{_ROLLOUT}.enable_rollout_routing_replay", f"{_ACTOR}.strategy"
+_MEGATRON_TYPES = (f"{_ACTOR}.megatron.dtype", f"{_ROLLOUT}.dtype")
 _ABSENT = object()
 
 
@@ -61,7 +62,7 @@ class VerlHost(Host):
         """The values that advice cares about, from the whole config or from its part under `prefix`."""
         found = {}
         switches = (key for switch in cls.SWITCHES.values() for key in switch)
-        for key in (*cls.NUMBERS.values(), *switches, _STRATEGY, cls.REPLAY_MODE):
+        for key in (*cls.NUMBERS.values(), *switches, *_MEGATRON_TYPES, _STRATEGY, cls.REPLAY_MODE):
             value = config if key.startswith(prefix) else _ABSENT
             for name in key.removeprefix(prefix).split("."):
                 value = getattr(value, name, _ABSENT)
@@ -87,7 +88,10 @@ class VerlHost(Host):
 
     def overrides(self, change: str, value: Any = None) -> list[str] | None:
         """Only Megatron replays routes; FSDP accepts the key and ignores it. R2 excludes the rollout's routes."""
-        mode = self.config.get(self.REPLAY_MODE) if self.config.get(_STRATEGY) == "megatron" else None
+        megatron = self.config.get(_STRATEGY) == "megatron"
+        if megatron and change == "bfloat16":
+            return [self.spell(key, change) for key in _MEGATRON_TYPES if self.config.get(key) != change] or None
+        mode = self.config.get(self.REPLAY_MODE) if megatron else None
         if change != "replay_routes" and (change, mode) != ("rollout_routes", "R2"):
             return super().overrides(change, value)
         if mode is None:

@@ -20,6 +20,8 @@ def main(argv: Sequence[str], prog: str = "gradloc launch") -> int:
     if options.gpu_pins:
         print(shipped("constraints/gpu.txt").read_text(), end="")
         return 0
+    if options.backend not in overrides.CONFIGS:
+        parser.error(f"there is no backend {options.backend!r}; give --backend {' or '.join(overrides.CONFIGS)}")
     for override in options.overrides:
         if "=" not in override and not override.startswith("~"):
             parser.error(f"{override!r} is not a Hydra override; write KEY=VALUE")
@@ -44,9 +46,11 @@ def main(argv: Sequence[str], prog: str = "gradloc launch") -> int:
         parser.error(f"{verl} in the current folder would hide --repo {repo}; run from another folder")
 
     arguments = overrides.build(options, presets, verl)
-    command = [sys.executable, "-m", "verl.trainer.main_ppo", *arguments]
+    trainer = [sys.executable, "-m", "verl.trainer.main_ppo"]
+    if options.backend != "fsdp":
+        trainer.append(f"--config-name={overrides.CONFIGS[options.backend]}")
     if not options.dry_run:
-        problems, notes = preflight.check(verl, arguments)
+        problems, notes = preflight.check(verl, arguments, options.backend)
         for label, lines in (("error", problems), ("note", notes)):
             for line in lines:
                 print(f"{label}: {printable(line)}", file=sys.stderr)
@@ -55,18 +59,18 @@ def main(argv: Sequence[str], prog: str = "gradloc launch") -> int:
     if options.check:
         print("The checks found no problem.")
         return 0
-    start = [f"{name}={shlex.quote(value)}" for name, value in environment.items()] + [shlex.join(command[:3])]
+    start = [f"{name}={shlex.quote(value)}" for name, value in environment.items()] + [shlex.join(trainer)]
     separator = " \\\n    " if sys.stdout.isatty() else " "
     print(separator.join([" ".join(start), *map(shlex.quote, arguments)]), flush=True)
     if options.dry_run:
         return 0
-    os.execve(sys.executable, command, os.environ | environment)
+    os.execve(sys.executable, [*trainer, *arguments], os.environ | environment)
 
 
 def _parser(prog: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=prog,
-        description="Launch GRPO on patched verl (FSDP, vLLM rollouts), with GradLoc on.",
+        description="Launch GRPO on patched verl (FSDP or Megatron, vLLM rollouts), with GradLoc on.",
         epilog="An option beats its environment variable, and a Hydra override beats both and the presets.",
         allow_abbrev=False,
     )
@@ -79,6 +83,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     instead.add_argument("--check", action="store_true", help="run the checks, and stop")
     instead.add_argument("--dry-run", action="store_true", help="print the command, and check and run nothing")
     instead.add_argument("--gpu-pins", action="store_true", help="print the GPU stack's versions, for pip install -c")
+    option("--backend", "NAME", "TRAIN_BACKEND", "fsdp", " or ".join(overrides.CONFIGS))
     option("--model", "NAME", "MODEL_PATH", "Qwen/Qwen3-4B-Instruct-2507", "a hub name or a folder")
     option("--train-files", "FILES", "TRAIN_FILES", "data/train.parquet", "training data, separated by commas")
     option("--val-files", "FILES", "VAL_FILES", "data/val.parquet", "validation data, separated by commas")

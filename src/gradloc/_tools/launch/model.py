@@ -5,19 +5,25 @@ import json
 import math
 import os
 from pathlib import Path
+from typing import Any
 
 # huggingface_hub raises OSError for what it cannot fetch, and ValueError for a name that cannot be a hub's.
 _UNKNOWN = (ImportError, OSError, ValueError)
 
 
-def context_length(model: str, *, download: bool) -> int | None:
-    """The most tokens that the model takes, or None if that cannot be learnt."""
+def architecture(model: str, *, download: bool) -> dict[str, Any]:
+    """The fields of the language model's config. There are none if it cannot be read."""
     folder = _folder(model, download)
     try:
         config = json.loads((folder / "config.json").read_bytes()) if folder else {}
     except _UNKNOWN:
-        return None
-    config = config.get("text_config") or config
+        return {}
+    return dict(config.get("text_config") or config)
+
+
+def context_length(model: str, *, download: bool) -> int | None:
+    """The most tokens that the model takes, or None if that cannot be learnt."""
+    config = architecture(model, download=download)
     return config.get("max_position_embeddings") or config.get("n_positions")
 
 

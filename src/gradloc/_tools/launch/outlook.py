@@ -44,7 +44,10 @@ def _disk(config: Any, count: int | None, free: int) -> str:
     contents = actor.checkpoint.save_contents
     moments = 2 if "optimizer" in contents and not config.actor_rollout_ref.model.lora_rank else 0
     copies = ("model" in contents) + ("hf_model" in contents) + moments
-    width = copies * (2 if actor.fsdp_config.model_dtype in _HALF_PRECISION else 4)
+    if actor.strategy == "megatron":  # Its weights have 16 bits, and its optimizer keeps them in float32 too.
+        width = 2 * (copies > moments) + (4 * (1 + moments) if moments else 0)
+    else:
+        width = copies * (2 if actor.fsdp_config.model_dtype in _HALF_PRECISION else 4)
     if keep and keep > 0:
         count = min(count or keep, keep)
     parameters = model.parameter_count(str(config.actor_rollout_ref.model.path))

@@ -15,13 +15,18 @@ _MODULES = f"{_RAY}.runtime_env.py_modules"
 _MODEL = "actor_rollout_ref.model"
 _PROMPT, _RESPONSE = "data.max_prompt_length", "data.max_response_length"
 _PUBLISHED_PROMPT, _PUBLISHED_RESPONSE = 2048, 16384
+# For each backend: verl's config, and where in it the model's context length is overridden.
+CONFIGS = {"fsdp": "ppo_trainer", "megatron": "ppo_megatron_trainer"}
+CONTEXT_KEYS = {
+    "fsdp": f"{_MODEL}.override_config.max_position_embeddings",
+    "megatron": f"{_MODEL}.override_config.model_config.max_position_embeddings",
+}
 # What GradLoc imports in a worker, and verl does not bring. Each is pure Python, so it can travel as files.
 WORKER_PACKAGES = ("proclimits",)
 
 _PUBLISHED = (
     "algorithm.adv_estimator=grpo",
     "data.train_batch_size=64",
-    f"{_ACTOR}.strategy=fsdp",
     f"{_ACTOR}.ppo_mini_batch_size=8",
     f"{_ACTOR}.optim.lr=3e-6",
     f"{_ACTOR}.grad_norm_threshold=640.0",
@@ -48,6 +53,7 @@ def build(options: argparse.Namespace, presets: Sequence[str], verl: Path | None
     """Each key appears once, with its last value."""
     name = options.model if not os.path.exists(os.path.expanduser(options.model)) else _absolute(options.model)
     given = [
+        f"{_ACTOR}.strategy={options.backend}",
         f"{_MODEL}.path={quoted(name)}",
         f"data.train_files={_listed(map(_absolute, options.train_files.split(',')))}",
         f"data.val_files={_listed(map(_absolute, options.val_files.split(',')))}",
@@ -74,7 +80,7 @@ def build(options: argparse.Namespace, presets: Sequence[str], verl: Path | None
 
     if value(f"{_MODEL}.path") != quoted(name):
         name = value(f"{_MODEL}.path").strip("'\"")
-    limit = whole(f"{_MODEL}.override_config.max_position_embeddings")
+    limit = whole(CONTEXT_KEYS[options.backend])
     limit = limit or model.context_length(name, download=not options.dry_run) or sys.maxsize
     default(f"{_PROMPT}={min(_PUBLISHED_PROMPT, limit // 2)}")
     default(f"{_RESPONSE}={min(_PUBLISHED_RESPONSE, max(limit - (whole(_PROMPT) or 0), 1))}")

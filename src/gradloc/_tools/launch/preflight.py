@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from gradloc._tools.launch import data, keys, model, outlook, shipped, sizes
-from gradloc._tools.launch.overrides import WORKER_PACKAGES
+from gradloc._tools.launch.overrides import CONFIGS, CONTEXT_KEYS, WORKER_PACKAGES
+from gradloc._tools.launch.rules import is_count
 from gradloc._tools.patching import PINNED_VERSION
 from gradloc._tools.patching.tree import is_patched
 from gradloc.hosts._verl_settings import read_settings
 
 # Every release of the patch names GradLoc in each of these.
 _HOOKED = (
-    "trainer/config/actor/dp_actor.yaml",
     "trainer/ppo/ray_trainer.py",
     "workers/actor/dp_actor.py",
     "workers/config/actor.py",
@@ -25,7 +25,7 @@ _HOOKED = (
 )
 # Each with whether it may be null.
 _NUMBERS = {
-    "actor_rollout_ref.model.override_config.max_position_embeddings": True,
+    **dict.fromkeys(CONTEXT_KEYS.values(), True),
     "actor_rollout_ref.rollout.top_k": False,
     "actor_rollout_ref.rollout.top_p": False,
     "algorithm.rollout_correction.rollout_rs_threshold": True,
@@ -38,7 +38,7 @@ _NUMBERS = {
 _NARROW_BAND = 0.99  # A lower limit as near to 1 as seqclip's. A band that the user has widened is their choice.
 
 
-def check(verl: Path | None, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+def check(verl: Path | None, arguments: Sequence[str], backend: str) -> tuple[list[str], list[str]]:
     """The problems, each with its cure, and notes that do not stop the launch.
 
     The checks read the config as the trainer will compose it.
@@ -53,6 +53,8 @@ def check(verl: Path | None, arguments: Sequence[str]) -> tuple[list[str], list[
         if not all((verl / name).is_file() and b"gradloc" in (verl / name).read_bytes() for name in _HOOKED):
             cure = f"Run `{_apply(verl)}`, or name a patched copy with --repo"
             return [f"{verl} does not hold GradLoc's patch. {cure}", *_data_not_found(arguments)], []
+        if backend == "megatron" and b"gradloc" not in (verl / "workers/actor/megatron_actor.py").read_bytes():
+            return [f"{verl} holds a version of GradLoc's patch without Megatron. Run `{_apply(verl)}`"], []
         notes.append(f"{verl} holds another version of GradLoc's patch. `{_apply(verl)}` upgrades it")
 
     from hydra.errors import HydraException
@@ -61,8 +63,8 @@ def check(verl: Path | None, arguments: Sequence[str]) -> tuple[list[str], list[
     try:
         if problems := list(_misplaced(arguments)):
             return problems, notes
-        config = compose(verl, arguments)
-        if problems := list(_not_numbers(config)):
+        config = compose(verl, arguments, backend)
+        if problems := [*_other_backend(config, backend), *_not_numbers(config)]:
             return problems, notes
         problems, rows = data.inspect(config, verl)
         checks = (_settings, _correction, _model, sizes.problems, _packages, _output)
@@ -71,21 +73,21 @@ def check(verl: Path | None, arguments: Sequence[str]) -> tuple[list[str], list[
             notes += [*_context(config), *outlook.notes(config, rows, _existing_output(config))]
         return problems, notes
     except (HydraException, OmegaConfBaseException) as error:
-        return [_refused(error, verl, arguments)], notes
+        return [_refused(error, verl, arguments, backend)], notes
 
 
-def compose(verl: Path, arguments: Sequence[str]) -> Any:
+def compose(verl: Path, arguments: Sequence[str], backend: str = "fsdp") -> Any:
     import hydra
 
     with hydra.initialize_config_dir(config_dir=str(verl / "trainer" / "config"), version_base=None):
-        return hydra.compose("ppo_trainer", list(arguments))
+        return hydra.compose(CONFIGS[backend], list(arguments))
 
 
-def _install_stack() -> str:
+def _install_stack(extras: str = "gpu") -> str:
     if shipped("pyproject.toml").is_file():
-        source = shlex.quote(f"{shipped('pyproject.toml').parent}[gpu]")
+        source = shlex.quote(f"{shipped('pyproject.toml').parent}[{extras}]")
     else:
-        source = "'WHEEL[gpu]'"
+        source = f"'WHEEL[{extras}]'"
     command = f"`pip install -c {shlex.quote(str(shipped('constraints/gpu.txt')))} {source}`"
     return command + (", where WHEEL is the file or URL that you installed gradloc from" if "WHEEL[" in source else "")
 
@@ -120,18 +122,27 @@ def _misplaced(arguments: Sequence[str]) -> Iterator[str]:
         yield from filter(None, map(keys.refusal, _leaves(override.key_or_group, override.value())))
 
 
-def _refused(error: Exception, verl: Path, arguments: Sequence[str]) -> str:
+def _refused(error: Exception, verl: Path, arguments: Sequence[str], backend: str) -> str:
     """Hydra's cure for an unknown key is to add it with a +, after which nothing reads it. Name the real key."""
     from omegaconf import OmegaConf
 
     message = " ".join(str(error).split())
     for key in map(keys.key_of, arguments):
         if f"Could not override '{key}'" in message and "To append" in message:
-            known = list(_leaves("", OmegaConf.to_container(compose(verl, []))))
+            by_backend = {name: list(_leaves("", OmegaConf.to_container(compose(verl, [], name)))) for name in CONFIGS}
+            if other := next((name for name in CONFIGS if key in by_backend[name]), None):
+                return f"{key} is a key of another backend: give --backend {other}, or leave the key out"
+            known = by_backend[backend]
             near = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1, 0.8)
             if near:
                 return f"verl's config has no key {key}. Did you mean {' or '.join(near[:3])}?"
     return f"verl's config refuses an override: {message}"
+
+
+def _other_backend(config: Any, backend: str) -> Iterator[str]:
+    strategy = config.actor_rollout_ref.actor.strategy
+    if (strategy == "megatron") != (backend == "megatron"):
+        yield f"actor.strategy={strategy} needs another config than --backend {backend}: choose with --backend alone"
 
 
 def _not_numbers(config: Any) -> Iterator[str]:
@@ -171,9 +182,10 @@ def _correction(config: Any) -> Iterator[str]:
 
 
 def _context_length(config: Any) -> int | None:
-    settings = config.actor_rollout_ref.model
-    given = settings.override_config.get("max_position_embeddings")
-    return given or model.context_length(str(settings.path), download=True)
+    from omegaconf import OmegaConf
+
+    given = OmegaConf.select(config, CONTEXT_KEYS.get(config.actor_rollout_ref.actor.strategy, CONTEXT_KEYS["fsdp"]))
+    return given or model.context_length(str(config.actor_rollout_ref.model.path), download=True)
 
 
 def _model(config: Any) -> Iterator[str]:
@@ -183,7 +195,7 @@ def _model(config: Any) -> Iterator[str]:
     limit, prompt = _context_length(config), config.data.max_prompt_length
     if not limit:
         return
-    if sizes.is_count(prompt) and prompt >= limit:
+    if is_count(prompt) and prompt >= limit:
         yield f"the model takes {limit} tokens, so data.max_prompt_length={prompt} leaves none to respond: lower it"
     engine = config.actor_rollout_ref.rollout.engine_kwargs.get("vllm") or {}
     extended = engine.get("hf_overrides") or os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN")
@@ -213,9 +225,20 @@ def _packages(config: Any) -> Iterator[str]:
     if config.actor_rollout_ref.rollout.name == "vllm" and not find_spec("vllm"):
         yield f"vllm is not installed: run {_install_stack()}. To try GradLoc without a GPU, run `gradloc demo`"
     attention = config.actor_rollout_ref.model.override_config.get("attn_implementation", "flash_attention_2")
-    if attention == "flash_attention_2" and not find_spec("flash_attn"):
-        pins = shlex.quote(str(shipped("constraints/gpu.txt")))
-        yield f"flash-attn is not installed: once vllm is, run `pip install -c {pins} --no-build-isolation flash-attn`"
+    built = {"flash_attn": "flash-attn"} if attention == "flash_attention_2" else {}
+    if (actor := config.actor_rollout_ref.actor).strategy == "megatron":
+        needed = (
+            ("megatron", "mbridge") if actor.megatron.use_mbridge and actor.megatron.vanilla_mbridge else ("megatron",)
+        )
+        if missing := [name for name in needed if not find_spec(name)]:
+            yield f"{' and '.join(missing)} cannot be imported: run {_install_stack('gpu,megatron')}"
+        built["transformer_engine"] = "transformer-engine[pytorch]"
+        if config.actor_rollout_ref.rollout.name == "cpu":  # The demo stands in for both.
+            built = {}
+    pins = shlex.quote(str(shipped("constraints/gpu.txt")))
+    for package in (package for module, package in built.items() if not find_spec(module)):
+        command = f"pip install -c {pins} --no-build-isolation {shlex.quote(package)}"
+        yield f"{package} is not installed: once vllm is, run `{command}`"
 
 
 def _existing_output(config: Any) -> Path:
