@@ -7,6 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+MOST_OVERFLOWS = 8
+"""Float16 overflows in a row that pass for routine. Each halves the loss scale, from the usual 65,536 to 256."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:

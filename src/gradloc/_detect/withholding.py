@@ -4,11 +4,9 @@ from collections import deque
 from typing import Any
 
 from gradloc._detect.trigger import MOST_WITHHELD
+from gradloc._settings import MOST_OVERFLOWS
 
 _WINDOW = 64
-
-MOST_OVERFLOWS = 8
-"""Each of these halves the loss scale, so that the usual first one of 65,536 has come down to 256."""
 
 
 class Withholding:

@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from gradloc._detect.withholding import MOST_OVERFLOWS
 from gradloc._diagnose import run_causes
 from gradloc._diagnose.advice import Host, Option, advise
 from gradloc._diagnose.history import History, RewardTrend
 from gradloc._diagnose.run_causes import CLIMB, MOVE, TESTS, Run, entropy_rise
 from gradloc._diagnose.wording import number, where_it_lies
 from gradloc._record import Advice, Alert, Conclusion, HealthLine, Profile
+from gradloc._settings import MOST_OVERFLOWS
 
 # The series that the tests read. Keeping only these keeps the state small.
 _SERIES = (
