@@ -1,5 +1,5 @@
 # make setup    create .venv with the CPU stack, and download the demo's model
-# make demo     plant a fault in a real GRPO run and find it   [OUT=dir] [TINY=1] [HOST=verl|trl]
+# make demo     plant a fault in a real GRPO run and find it   [OUT=dir] [TINY=1] [HOST=verl|trl|megatron]
 # make demo CASE=name   make a mistake in a run's set-up, and explain the run; CASE=list names them   [ARGS=overrides]
 # make test     run the tests, in both environments            [PYTEST_ARGS=...]
 # make test-hosts   run only those on TRL and verl 0.9.1       [PYTEST_ARGS=...]
@@ -61,8 +61,11 @@ $(VENV)/.downloaded: | $(VENV)/.installed
 	@touch $@
 
 DEMO_VENV := $(if $(filter trl,$(HOST)),$(HOSTS_VENV),$(VENV))
-demo: $(if $(filter trl,$(HOST)),$(HOSTS_VENV)/.installed,setup)
-	$(DEMO_VENV)/bin/python -m gradloc demo --host "$(HOST)" --output "$(OUT)" $(if $(filter-out 0,$(TINY)),--tiny) \
+DEMO_NEEDS_trl := $(HOSTS_VENV)/.installed
+DEMO_NEEDS_megatron := $(VENV)/megatron/.installed
+DEMO_PATH_megatron := PYTHONPATH="$(abspath $(VENV))/megatron$${PYTHONPATH:+:$$PYTHONPATH}"
+demo: $(or $(DEMO_NEEDS_$(HOST)),setup)
+	$(DEMO_PATH_$(HOST)) $(DEMO_VENV)/bin/python -m gradloc demo --host "$(HOST)" --output "$(OUT)" $(if $(filter-out 0,$(TINY)),--tiny) \
 		$(if $(CASE),--case "$(CASE)") $(ARGS)
 
 # A selection of paths or names in PYTEST_ARGS runs in the first environment alone.

@@ -21,9 +21,8 @@ ROW = {
     "reward_model": {"ground_truth": "2"},
 }
 NO_GPU_STACK = (f"{ROLLOUT}.name=cpu", "+actor_rollout_ref.model.override_config.attn_implementation=sdpa")
-VARIABLES = (
-    "TRAIN_BACKEND MODEL_PATH TRAIN_FILES VAL_FILES OUTPUT_DIR NNODES GPUS_PER_NODE RAY_ADDRESS VERL_REPO".split()
-)  # noqa: SIM905
+VARIABLES = ["TRAIN_BACKEND", "MODEL_PATH", "TRAIN_FILES", "VAL_FILES", "OUTPUT_DIR"]
+VARIABLES += ["NNODES", "GPUS_PER_NODE", "RAY_ADDRESS", "VERL_REPO"]
 
 
 def script(*arguments, cwd=None, **variables):

@@ -103,6 +103,7 @@ def runs(user):
         *(str(home / "first/bin/gradloc"), "launch", f"--ray-address=127.0.0.1:{port}", "--nodes=2"),
         *("--gpus-per-node=1", f"--model={task.tiny_model(home / 'model')}", f"--output={out}"),
         *verl_run.ON_CPU,
+        *verl_run.FSDP_ON_CPU,
         *verl_run.EXPERIMENT,
         *("trainer.total_training_steps=20", "trainer.save_freq=1", "trainer.resume_mode=auto"),
     ]

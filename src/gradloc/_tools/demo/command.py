@@ -97,10 +97,14 @@ def _demo(host: Host, out: Path, tiny: bool, overrides: Sequence[str], console: 
         minutes, seconds = divmod(int(time.monotonic() - start), 60)
         console.print(f"[{minutes}:{seconds:02}] {printable(text)}", style=style)
 
-    say(f"GRPO on CPU with {host.DESCRIPTION} and {'a tiny model' if tiny else task.MODEL}.")
+    name = "a tiny mixture of experts" if host.MIXTURE else "a tiny model" if tiny else task.MODEL
+    say(f"GRPO on CPU with {host.DESCRIPTION} and {name}.")
     say("A fault will be planted in one token. GradLoc is not told which.")
     with tempfile.TemporaryDirectory(prefix="gradloc-demo-") as scratch:
-        model = task.tiny_model(Path(scratch, "model")) if tiny else _pretrained_model(console)
+        if host.MIXTURE:
+            model = task.tiny_mixture(Path(scratch, "model"))
+        else:
+            model = task.tiny_model(Path(scratch, "model")) if tiny else _pretrained_model(console)
         Path(scratch, "host").mkdir()
         launch = host.prepare(out, model, Path(scratch, "host"))
         guard = "in an empty network namespace" if isolation.has_namespace() else "set to use loopback only"

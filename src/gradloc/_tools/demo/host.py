@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-HOSTS = {"verl": "gradloc._tools.demo.verl_run", "trl": "gradloc._tools.demo.trl_run"}
+HOSTS = {name: f"gradloc._tools.demo.{name}_run" for name in ("verl", "trl", "megatron")}
 
 
 class DemoError(Exception):
@@ -25,6 +25,7 @@ class Host(Protocol):
     NEEDS: tuple[str, ...]  # The modules that must be installed,
     EXTRA: str  # and the extra of gradloc that installs them.
     DESCRIPTION: str
+    MIXTURE: bool  # Whether it trains a tiny mixture of experts, with or without --tiny.
 
     def prepare(self, out: Path, model: Path, scratch: Path) -> Launch:
         """A run that plants the fault with `planting` and writes its records to `out/bisect_dump`.

@@ -28,11 +28,20 @@ def pretrained_model() -> Path:
 
 def tiny_model(folder: Path) -> Path:
     """Save a tiny model that has been taught a right and a wrong answer to every problem."""
-    from gradloc._tools.demo.tiny_model import save_taught_model
+    from gradloc._tools.demo import tiny_model as models
 
-    examples = [(question, f"It is {int(answer) - error}") for question, answer in problems() for error in (0, 1)]
-    save_taught_model(folder, examples)
-    return folder
+    return models.save_taught(models.tiny_model(), folder, _examples())
+
+
+def tiny_mixture(folder: Path) -> Path:
+    """The same for a mixture of experts."""
+    from gradloc._tools.demo import tiny_model as models
+
+    return models.save_taught(models.tiny_mixture(), folder, _examples())
+
+
+def _examples() -> list[tuple[str, str]]:
+    return [(question, f"It is {int(answer) - error}") for question, answer in problems() for error in (0, 1)]
 
 
 if __name__ == "__main__":

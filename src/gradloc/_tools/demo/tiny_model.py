@@ -1,4 +1,4 @@
-"""A Llama model of about 100,000 parameters and its byte tokenizer. Neither needs a download."""
+"""A Llama model of about 100,000 parameters, a mixture of experts, and their byte tokenizer. None is downloaded."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 PAD, END = 0, 1
 VOCABULARY = 258
@@ -48,12 +48,22 @@ def tiny_model(seed: int = 0, **changes: Any) -> LlamaForCausalLM:
         return LlamaForCausalLM(LlamaConfig(**fields | changes))
 
 
-def save_taught_model(folder: Path, examples: Sequence[tuple[str, str]], steps: int = 120) -> None:
+def tiny_mixture() -> Qwen3MoeForCausalLM:
+    """Of the same size, with four experts in each layer, of which a token takes two."""
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
+    config = Qwen3MoeConfig(vocab_size=VOCABULARY, head_dim=16, pad_token_id=PAD, eos_token_id=END, **sizes, **experts)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return Qwen3MoeForCausalLM(config)
+
+
+def save_taught(model: Any, folder: Path, examples: Sequence[tuple[str, str]], steps: int = 120) -> Path:
     """Teach a tiny model these (question, response) pairs, and save it with its tokenizer.
 
     A question that has several responses is answered with any of them, which gives GRPO its advantages.
     """
-    tokenizer, model = tiny_tokenizer(), tiny_model()
+    tokenizer = tiny_tokenizer()
     texts = [f"{question}\n{response}{tokenizer.eos_token}" for question, response in examples]
     batch = tokenizer(texts, padding=True, return_tensors="pt")
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
@@ -65,3 +75,4 @@ def save_taught_model(folder: Path, examples: Sequence[tuple[str, str]], steps: 
         optimizer.step()
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return folder

@@ -9,6 +9,7 @@ from gradloc._tools.demo.host import Launch
 NEEDS = ("torch", "transformers", "trl")
 EXTRA = "trl"
 DESCRIPTION = "TRL's GRPOTrainer (one process)"
+MIXTURE = False
 
 
 def prepare(out: Path, model: Path, scratch: Path) -> Launch:

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from gradloc._tools.demo import planting, task
@@ -14,6 +15,7 @@ from gradloc._tools.patching.copy import installed_verl
 NEEDS = ("torch", "verl", "ray", "transformers", "math_verify", "cachetools", "einops")
 EXTRA = "demo"
 DESCRIPTION = "verl's trainer (Ray, two FSDP ranks)"
+MIXTURE = False
 
 _ACTOR, _ROLLOUT, _RAY = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "ray_kwargs.ray_init"
 
@@ -24,10 +26,12 @@ _OWN_RAY = (
     f"+{_RAY}.include_dashboard=False",
     f"+{_RAY}.object_store_memory=200000000",
 )
-ON_CPU = (
+FSDP_ON_CPU = (
     "+actor_rollout_ref.model.override_config.attn_implementation=packed_sdpa",
     "actor_rollout_ref.model.enable_gradient_checkpointing=False",
     f"{_ACTOR}.fsdp_config.dtype=float32",  # Many CPUs emulate bf16, slowly.
+)
+ON_CPU = (
     f"{_ACTOR}.use_torch_compile=False",
     f"{_ROLLOUT}.name=cpu",
     f"{_ROLLOUT}.agent.num_workers=1",
@@ -60,7 +64,7 @@ ENVIRONMENT = {
 }
 
 
-def prepare(out: Path, model: Path, scratch: Path) -> Launch:
+def prepare(out: Path, model: Path, scratch: Path, backend: Sequence[str] = FSDP_ON_CPU) -> Launch:
     shutil.copytree(installed_verl(), scratch / "verl")
     gradloc = [sys.executable, "-m", "gradloc"]
     applied = subprocess.run([*gradloc, "apply", "--repo", str(scratch)], capture_output=True, text=True)
@@ -71,7 +75,7 @@ def prepare(out: Path, model: Path, scratch: Path) -> Launch:
     command = [*gradloc, "launch", *(f"{flag}={value}" for flag, value in options.items())]
     files = [f"data.{split}_files={quoted(str(data))}" for split in ("train", "val")]
     environment = ENVIRONMENT | {"HF_DATASETS_CACHE": str(scratch / "datasets")}
-    return Launch([*command, *files, *_OWN_RAY, *ON_CPU, *EXPERIMENT], environment)
+    return Launch([*command, *backend, *files, *_OWN_RAY, *ON_CPU, *EXPERIMENT], environment)
 
 
 def finished_step(line: str) -> tuple[int, float, float] | None:
