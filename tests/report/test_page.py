@@ -92,6 +92,11 @@ def test_a_click_on_the_timeline_opens_that_spike(visit):
     expect(page.locator(".passage mark")).to_have_text("<padding>")
     page.go_back()
     expect(page.locator(".summary")).to_contain_text("Step 12, epoch 0, mini-batch 1")
+    for width in (1280, 900):  # The ring is around that spike's marker, and follows it.
+        page.set_viewport_size({"width": width, "height": 1000})
+        page.wait_for_function("() => byId('timeline')._fullLayout.width === byId('timeline').clientWidth")
+        marker, ring = point_at(page, "spike", 2), page.locator("#ring").bounding_box()
+        assert (ring["x"] + ring["width"] / 2, ring["y"] + ring["height"] / 2) == pytest.approx(marker, abs=1)
     point_at(page, "warning", 0)
     expect(page.locator("#timeline .hovertext")).to_contain_text("drifting apart")
 

@@ -172,21 +172,24 @@ const charts = (() => {
       });
       return own.traces;
     });
-    element.ringed = undefined;
     return draw(element, traces, layout);
   }
 
-  // Circles the open spike. An annotation moves without the curves being drawn again.
+  // Circles the open spike. The ring lies over the chart, because plotly would draw every curve again to move it.
   function ring(element, run, index) {
-    if (element.ringed === index) return;
-    element.ringed = index;
-    const titles = element.layout.annotations.filter(({ name }) => name !== "ring");
-    const mark = run.marks.spikes[index];
-    const rings = !mark ? [] : [{
-      name: "ring", text: "◯", x: mark.x, y: Math.log10(normScale.place(mark.y) ?? normScale.top), showarrow: false,
-      font: { size: 20, color: colour("ink") },
-    }];
-    return Plotly.relayout(element, { annotations: [...titles, ...rings] });
+    element.ringed = run.marks.spikes[index];
+    if (!byId("ring")) {
+      element.append(Object.assign(make("i"), { id: "ring" }));
+      element.on("plotly_afterplot", () => placeRing(element));
+    }
+    placeRing(element);
+  }
+
+  function placeRing({ ringed: mark, _fullLayout: { xaxis, yaxis } }) {
+    byId("ring").hidden = !(mark?.x >= xaxis.range[0] && mark.x <= xaxis.range[1]);
+    if (!mark) return;
+    byId("ring").style.left = `${xaxis._offset + xaxis.c2p(mark.x)}px`;
+    byId("ring").style.top = `${yaxis._offset + yaxis.c2p(normScale.place(mark.y) ?? normScale.top)}px`;
   }
 
   function metric(element, run, key) {
