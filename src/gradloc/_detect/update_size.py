@@ -3,6 +3,7 @@
 Let D be the change of the weights, and G the next batch's gradient, with cotangents c. Then <G, D> is the sum of c
 times the change of each token's log-prob. Over tokens that the policy samples, those changes have a mean of zero and a
 mean square of twice the KL divergence. So <G, D>^2 / (2 |c|^2) estimates that divergence, with one degree of freedom.
+A run that learns also makes that product negative, by its gain. So only positive products count, and they count twice.
 
 The same product with the gradient that led to D, over the root of its number of tokens, is a lower bound on how far its
 own tokens moved. That one is still there when the update has left the next batch nothing to learn from.
@@ -56,6 +57,6 @@ class UpdateSize:
     def estimated_kl(self, sums: Sequence[float], cotangents: float, tokens: float) -> float | None:
         """`cotangents` is their norm. Call it once for each call of `sums`."""
         (product, variance, earlier), unit, self._unit = sums, self._unit, cotangents * math.sqrt(tokens)
-        estimates = [max(product**2 - variance, 0) / cotangents**2] if product and cotangents else []
+        estimates = [2 * max(max(product, 0) ** 2 - variance, 0) / cotangents**2] if product and cotangents else []
         estimates += [(earlier / unit) ** 2] if earlier and unit else []
         return max((each / 2 for each in estimates if math.isfinite(each)), default=None)

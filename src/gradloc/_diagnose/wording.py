@@ -63,7 +63,7 @@ def where_it_lies(profile: Profile | None) -> str:
         return f"Forward passes account for {percent(profile.total)} of the {profile.of}, so its shares say little."
     for term in ("entropy", "auxiliary", "KL"):
         if (share := term_share(profile, term)) >= 0.5:
-            return f"{percent(share)} of the {profile.of} comes from the {term} term."
+            return f"{percent(min(share, 1))} of the {profile.of} comes from the {term} term."
     if (found := outstanding_label(profile)) is None:
         largest = percent(profile.tokens[0].share) if profile.tokens else "none"
         return f"No facet stands out in the {profile.of}, and its largest token holds {largest}."
