@@ -59,6 +59,8 @@ def test_token_metrics_equal_their_definitions():
     rho = (old - batch.rollout_log_probs[live]).exp()
     rare = old.exp() < 0.1
     weighted = weights / weights.mean() * batch.advantages[live]
+    both = torch.stack([old, batch.rollout_log_probs[live].double()])
+    odds = both[:, (both < -0.004).all(0)].exp().logit()
     expected = {
         "discrepancy/std": rho.std(correction=0),
         "discrepancy/rare_std": rho[rare].std(correction=0),
@@ -73,7 +75,7 @@ def test_token_metrics_equal_their_definitions():
         "health/response_length": live.sum(1).double().mean(),
         "pipeline/gap": rho.log().square().mean().sqrt(),
         "pipeline/gap_one_sided": rho.log().sum() / rho.log().abs().sum(),
-        "pipeline/gap_bend": torch.stack([rho.log(), old - rho.log() / 2]).corrcoef()[0, 1],
+        "pipeline/gap_bend": torch.stack([odds[0] - odds[1], odds.mean(0)]).corrcoef()[0, 1],
         "pipeline/gap_with_advantage": torch.stack([rho.log(), batch.advantages[live]]).corrcoef()[0, 1],
         "update/policy_shift": (now[live] - old).square().mean().sqrt(),
     }
@@ -88,8 +90,7 @@ def test_the_split_over_ranks_and_mini_batches_does_not_matter():
     health = Health()
     for step in (pieces[:4], pieces[4:]):
         health.update((sums_of(step[:1]) + sums_of(step[1:])).tolist(), fresh=False, clipped=False)
-    # The first is that of the worst optimizer step. The second also pairs a full row's end with the next row's start.
-    apart = dict.fromkeys(["update/policy_shift", "pipeline/gap_when_shifted"])
+    apart = {"update/policy_shift": None}  # it is that of the worst optimizer step
     assert metrics_of(health)["held_out/gain"] is not None
     assert metrics_of(health) | apart == pytest.approx(measure([(batch, now)]) | apart)
 
@@ -100,8 +101,15 @@ def test_widths_may_differ_but_then_say_nothing_about_truncation():
     narrow, narrow_now = take(batch, now, short.nonzero().flatten())
     cut = {name: value[:, :-5] for name, value in vars(narrow).items() if torch.is_tensor(value) and value.ndim == 2}
     seen = [(dataclasses.replace(narrow, **cut), narrow_now[:, :-5]), take(batch, now, (~short).nonzero().flatten())]
-    apart = {"pipeline/gap_when_shifted": None}
-    assert measure(seen) | apart == pytest.approx(measure([(batch, now)]) | apart | {"health/truncated_share": None})
+    assert measure(seen) == pytest.approx(measure([(batch, now)]) | {"health/truncated_share": None})
+
+
+@pytest.mark.parametrize("shift", [1, -1])
+def test_shifted_log_probs_agree_exactly_also_when_rows_are_short_and_full(shift):
+    old = -3 * torch.rand(8, 3, generator=torch.Generator().manual_seed(0))
+    ids, weights = torch.ones(8, 5, dtype=torch.long), torch.ones(8, 3)
+    batch = MicroBatch(input_ids=ids, weights=weights, old_log_probs=old, rollout_log_probs=old.roll(shift, dims=1))
+    assert measure([(batch, old)])["pipeline/gap_when_shifted"] == 0
 
 
 def test_nan_under_the_mask_changes_nothing():

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from gradloc._cli import main
 from gradloc._tools.demo.cases.mistakes import CASES
@@ -79,3 +80,19 @@ def test_the_demo_of_a_case_ends_with_its_conclusion(tmp_path):
     assert "truncated_sampling" in run.stdout.partition("$ gradloc explain")[2]
     wrong = demo("top-p")
     assert wrong.returncode == 1 and "top_p" in wrong.stderr and (tmp_path / "bisect_dump/health.jsonl").exists()
+
+
+class ForeignEngine(Recipe):
+    """The engine's log-probs are far off from the first step, in no pattern that GradLoc knows."""
+
+    def before_scoring(self, batch, generator):
+        batch["rollout_log_probs"] -= torch.randn(batch["rollout_log_probs"].shape, generator=generator)
+        batch["rollout_log_probs"].clamp_(max=-1e-3)
+
+
+def test_a_large_gap_without_a_signature_names_both_causes_and_the_test(ranks, tmp_path, capsys):
+    ranks(1, train, ForeignEngine(seed=5, steps=7), tmp_path)
+    conclusion, _ = explained(tmp_path, capsys)
+    assert (conclusion["state"], conclusion["cause"]) == ("at_risk", "unknown")
+    assert "engine_mismatch and stale_rollout" in conclusion["explanation"]
+    assert "stale engine" in conclusion["advice"]["text"]

@@ -33,6 +33,13 @@ class FlatTokens:
         self.doubt = -self.now.clamp(max=0).expm1()
         """1 - probability, to which a token's gradient is roughly proportional."""
 
+    def inside_rows(self) -> Tensor:
+        """The positions whose two neighbours in these vectors belong to the same row."""
+        inner = [torch.zeros_like(each.batch.weights) for each in self.passes]
+        for each in inner:
+            each[:, 1:-1] = 1
+        return self._flat(inner) > 0
+
     def _flat(self, tensors: Sequence[Tensor | None]) -> Tensor:
         parts = [
             torch.full((each.batch.weights.numel(),), math.nan, device=self.device)

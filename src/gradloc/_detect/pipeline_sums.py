@@ -13,12 +13,15 @@ from gradloc._detect.flat import FlatTokens, correlation, on_device, total
 
 # A log-prob below this counts as this, so that no single token decides a sum.
 _LEAST = -15.0
+# Above this log-prob, 16 bits no longer tell how much doubt is left.
+_SURE = -0.004
 
 FIELDS = (
     *("scored", "unsampled", "filler"),
     *("moved", "move_squared"),
-    *("compared", "gap", "gap_squared", "middle", "middle_squared", "gap_middle", "gap_size"),
+    *("compared", "gap", "gap_squared", "gap_size"),
     *("advantage", "advantage_squared", "gap_advantage"),
+    *("doubted", "odds_gap", "odds_gap_squared", "odds", "odds_squared", "odds_product"),
     *("neighboured", "here_squared", "late_squared", "early_squared"),
 )
 
@@ -34,19 +37,21 @@ def pipeline_sums(tokens: FlatTokens, vocabulary: int | None, *, fresh: bool) ->
     filler = is_filler(raw, tokens.rollout)
     odd = unsampled(raw, tokens.rollout, vocabulary) if vocabulary else filler
 
-    gap, middle, advantage = trainer - rollout, (trainer + rollout) / 2, tokens.advantages.nan_to_num(0, 0, 0)
+    gap, advantage = trainer - rollout, tokens.advantages.nan_to_num(0, 0, 0)
     compared = known & gap.isfinite() & ~filler
-    move = now - old
+    # A temperature scales log-odds, of likely and unlikely tokens alike. Log-probs hide that for the likely ones.
+    ours, theirs = (each - (-each.expm1()).log() for each in (trainer, rollout))
+    odds_gap, odds, move = ours - theirs, (ours + theirs) / 2, now - old
     sums = [
         total(known, odd, filler),
         total(tokens.live & move.isfinite() & (own_old | (not fresh)), move.square()),
+        total(compared, gap, gap.square(), gap.abs(), advantage, advantage.square(), gap * advantage),
         total(
-            compared,
-            *(gap, gap.square(), middle, middle.square(), gap * middle, gap.abs()),
-            *(advantage, advantage.square(), gap * advantage),
+            compared & (trainer.maximum(rollout) < _SURE),
+            *(odds_gap, odds_gap.square(), odds, odds.square(), odds_gap * odds),
         ),
         total(
-            compared & compared.roll(1) & compared.roll(-1),
+            compared & compared.roll(1) & compared.roll(-1) & tokens.inside_rows(),
             *(gap.square(), (trainer.roll(1) - rollout).square(), (trainer.roll(-1) - rollout).square()),
         ),
     ]
@@ -57,16 +62,16 @@ def pipeline_metrics(sums: Mapping[str, float]) -> dict[str, float | None]:
     def ratio(top: float, bottom: float) -> float | None:
         return top / bottom if bottom else None
 
-    def with_gap(name: str) -> float | None:
-        own = sums[name], sums[f"{name}_squared"]
-        return correlation(sums["compared"], sums["gap"], sums["gap_squared"], *own, sums[f"gap_{name}"])
+    def correlated(count: str, first: str, second: str, product: str) -> float | None:
+        x, xx, y, yy = (sums[name + power] for name in (first, second) for power in ("", "_squared"))
+        return correlation(sums[count], x, xx, y, yy, sums[product])
 
     shifted = min(sums["late_squared"], sums["early_squared"])
     return {
         "pipeline/gap": math.sqrt(sums["gap_squared"] / sums["compared"]) if sums["compared"] else None,
         "pipeline/gap_one_sided": ratio(sums["gap"], sums["gap_size"]),
-        "pipeline/gap_bend": with_gap("middle"),
-        "pipeline/gap_with_advantage": with_gap("advantage"),
+        "pipeline/gap_bend": correlated("doubted", "odds_gap", "odds", "odds_product"),
+        "pipeline/gap_with_advantage": correlated("compared", "gap", "advantage", "gap_advantage"),
         "pipeline/gap_when_shifted": math.sqrt(shifted / sums["here_squared"]) if sums["here_squared"] else None,
         "pipeline/unsampled_share": ratio(sums["unsampled"], sums["scored"]),
         "pipeline/filler_share": ratio(sums["filler"], sums["scored"]),

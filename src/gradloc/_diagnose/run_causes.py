@@ -20,6 +20,10 @@ GAP, MOVE, ENTROPY, FLAT = "pipeline/gap", "update/kl", "health/entropy", "healt
 # Log-probs that differ by less than this, as a root mean square in nats, agree. In 16 bits, passes that batch their
 # rows in another way differ by up to about 0.1, and mixtures of experts by most.
 _SAME, _SAME_IN_16_BITS = 0.02, 0.15
+# A gap that no rounding gives, even if it has been there from the start.
+_FAR_APART = 0.5
+# A wrong temperature gives a bend of about 0.9, on a pretrained model too. An engine that is behind gives about 0.6.
+_BENT = 0.75
 # A cold start is a run's first steps without a signal. Beyond this many it is a fault.
 COLD_START = 30
 # Healthy runs of the tiny model show a two- or threefold rise.
@@ -156,7 +160,7 @@ def temperature_mismatch(run: Run) -> Cause | None:
     # Training sharpens a policy too, so an engine that has fallen behind bends the same way. But its gap grows.
     if not gaps or not bends or min(gaps) < _SAME or "stale_rollout" in run.held or _growing(gaps):
         return None
-    if not (min(bends) > 0.6 or max(bends) < -0.6):
+    if not (min(bends) > _BENT or max(bends) < -_BENT):
         return None
     options = (
         Option("Sample at a temperature of 1, where the two cannot differ.", "temperature", 1.0),
@@ -165,7 +169,7 @@ def temperature_mismatch(run: Run) -> Cause | None:
     return Cause(
         "temperature_mismatch",
         f"The rollout's log-probs differ from the trainer's by {number(gaps[-1])} nats a token, and the difference "
-        f"follows the log-prob itself (correlation {bends[-1]:.2f}). The engine reports them at a "
+        f"follows how likely the token is (correlation {bends[-1]:.2f}). The engine reports them at a "
         f"{'higher' if bends[-1] > 0 else 'lower'} temperature than the trainer uses.",
         options,
     )
@@ -194,15 +198,14 @@ def stale_rollout(run: Run) -> Cause | None:
 
 def engine_mismatch(run: Run) -> Cause | None:
     gap, first = run.history.level(GAP, 5), run.history.first(GAP)
-    if not first or not gap > max(_SAME_IN_16_BITS, 3 * median(first)):
+    grown = bool(first) and gap > max(_SAME_IN_16_BITS, 3 * median(first))
+    if not (grown or gap > _FAR_APART):
         return None
-    sentence = (
-        f"The gap between the rollout's log-probs and the trainer's has grown from {number(median(first))} to "
-        f"{number(gap)} nats a token."
-    )
+    course = f"has grown from {number(median(first))} to" if grown else "has been large from the start, and is"
+    sentence = f"The gap between the rollout's log-probs and the trainer's {course} {number(gap)} nats a token."
     if cause := behind_gap(run.history, sentence, run.host):
         return cause
-    if run.history.level("pipeline/gap_with_advantage", 5) > 0.04:
+    if not grown or run.history.level("pipeline/gap_with_advantage", 5) > 0.04:
         test = (
             "Score one batch right after loading the trainer's weights into the engine: only a stale engine's gap goes."
         )

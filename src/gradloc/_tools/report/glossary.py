@@ -32,7 +32,7 @@ METRICS = {
     ),
     "pipeline/gap_bend": (
         "Log-prob gap: link to probability",
-        f"the correlation of {_GAP} with the log-prob; far from 0 if their temperatures differ",
+        f"the correlation of {_GAP} with the token's log-odds; far from 0 if their temperatures differ",
     ),
     "pipeline/gap_with_advantage": (
         "Log-prob gap: link to advantage",
