@@ -90,7 +90,7 @@ class Trigger:
         if not warm and self._lowest is None:
             limit, most_ordinary = min(limit, _ABSURD * clip), min(most_ordinary, _ABSURD * clip)
         # Tau counts the tokens that have an advantage, but no fewer than a sixteenth of all.
-        unit = math.sqrt(max(sums.active_weight_sq, sums.weight_sq / 16))
+        unit = math.sqrt(max(sums.active_weight_sq, sums.weight_sq / 16)) / self._unusual_spread(seen)
         limits = Limits(limit / unit if 0 < unit < math.inf else math.inf, limit, warm)
         if not math.isfinite(norm):
             return Judgement("spike", limits)
@@ -222,6 +222,13 @@ class Trigger:
             own <= max(floor, 2 * median(earlier), 1.5 * sorted(earlier)[len(earlier) * 49 // 50])
             for own, floor, earlier in zip(factors(seen), floors, columns, strict=True)
         )
+
+    def _unusual_spread(self, seen: _Seen | None) -> float:
+        """How much more uneven than usual its weights are. That must not lower tau, or ordinary tokens are above it."""
+        if seen is None or not self._history:
+            return 1.0
+        usual = median(each.level_if_equal - each.level for each in self._alike(seen)[0])
+        return max(math.exp(seen.level_if_equal - seen.level - usual), 1.0)
 
     def _needs_audit(self, norm: float, clip: float, warm: bool) -> bool:
         if self._audited is not None and (warm or norm / self._audited > 1 / _FAR_ABOVE_CLIP):
