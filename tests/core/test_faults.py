@@ -129,6 +129,7 @@ def test_advantages_that_are_rounding_noise_mislead_neither_auto_nor_the_cause(r
         mixed.batch["rollout_log_probs"][0, 3] -= 5
         mixed.batch["rollout_is_weights"][0, 3] = 148.4
         run = Run(real, grad_norm_threshold="auto", auto_warmup_steps=3)
+        run.optimizer.param_groups[0]["lr"] = 0.0  # or else the batches' old log-probs go stale, which is a fault too
         for case in [real, noise, noise, noise] * 3 + [real, mixed]:
             run.update(case)
         return [(record["global_step"], record["cause"]) for record in run.records()]

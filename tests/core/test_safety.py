@@ -245,6 +245,7 @@ def test_state_resumes_from_a_folder_that_only_one_node_has(ranks, tmp_path):
         case, folder = Case(Setup(rows=2)), Path(tmp_path, f"node{dist.get_rank()}")
         settings = {"grad_norm_threshold": "auto", "auto_warmup_steps": 3, "layer_clip": True}
         first, second = Run(case, **settings), Run(case, **settings)
+        first.optimizer.param_groups[0]["lr"] = 0.0  # a step's threshold depends on its probabilities too
         for _ in range(3):
             first.update()
         first.actor.gradloc.save(folder)
