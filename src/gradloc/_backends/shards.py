@@ -22,6 +22,8 @@ _LOST_BITS = {torch.bfloat16: 16, torch.float16: 13}
 
 @dataclass(frozen=True)
 class Piece:
+    """The part of one parameter that this rank holds."""
+
     layer: str
     replicas: float
     """How many ranks hold this very piece."""

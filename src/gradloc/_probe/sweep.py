@@ -36,6 +36,8 @@ def _best_move(noise: float) -> float:
 
 @dataclass(frozen=True)
 class Swept:
+    """What one sweep measured on this rank."""
+
     shares: list[dict[str, Tensor]]  # for each micro-batch of this rank, by term of the loss
     auxiliary: float  # this rank's share in outputs that belong to no token
     step_length: float

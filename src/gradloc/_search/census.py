@@ -33,6 +33,8 @@ class Signal:
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
+    """One response, and the span of its tokens that have a cotangent."""
+
     micro_batch: int
     rank: int
     row: int
@@ -44,6 +46,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Ranked:
+    """One token in a ranking."""
+
     token: int
     share: float
     weight: float  # its aggregation weight

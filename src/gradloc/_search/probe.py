@@ -43,6 +43,8 @@ class FirstBad:
 
 
 class Prober(Protocol):
+    """Measures parts of the gradient. Every rank makes the same calls, and gets the same answers."""
+
     rounding: float
     """The error that rounding alone puts on a probe, as a fraction of its norm."""
 

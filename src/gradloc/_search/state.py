@@ -23,6 +23,8 @@ class NotReproducible(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Question:
+    """The spike that a search has to explain, and the settings that bound it."""
+
     norm: float  # |G|
     limit: float  # the norm that a gradient may have
     tau: float
@@ -44,6 +46,8 @@ class Suspect:
 
 @dataclass(frozen=True)
 class Remainder:
+    """The gradient without what is taken out."""
+
     norm: float
     layers: tuple[float, ...] = ()
     method: str | None = None  # subtracted or replayed; None while nothing is taken out, or if it was not measured
@@ -51,6 +55,8 @@ class Remainder:
 
 @dataclass(frozen=True)
 class TakenOut:
+    """A suspect that a probe confirmed. It becomes a culprit if the search's conclusion keeps it."""
+
     suspect: Suspect
     measure: Measure
     remainder: Remainder  # what was left after it
