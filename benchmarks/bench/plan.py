@@ -2,7 +2,7 @@
 
 SEARCHES = ("bisect", "guided")
 STRATEGIES = {"fsdp": "FSDP1", "fsdp2": "FSDP2"}
-SEEDS = 8
+SEEDS = 4  # one for each sharding and precision
 LARGE_WEIGHTS = ("token_mismatch", "ratio_explosion", "kl_term", "culprit_beside_certain_token")
 KINDS = [
     *(*LARGE_WEIGHTS, "three_culprits", "several_culprits", "small_behind_large", "culprit_beside_cancelling_pair"),
