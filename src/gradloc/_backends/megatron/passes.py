@@ -112,7 +112,8 @@ class MegatronPass(RecordedPass, Visitor):
             self.routes.places = self.places.sources
         if chunk.is_first and hidden.requires_grad:
             hidden.register_hook(self._keep_signal)
-        hooks.enter_context(routers.noting_routes(chunk.routers, self.routes))
+        counted = self.counted if self._model.has_auxiliary_loss else None
+        hooks.enter_context(routers.noting_routes(chunk.routers, self.routes, counted))
         self.backward(chunk, hooks)
 
     def backward(self, chunk: Chunk, hooks: ExitStack) -> None:

@@ -11,21 +11,23 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradloc._backends.megatron.state import replaced
-from gradloc._backends.routes import Routes
+from gradloc._backends.routes import Routes, compact
 
-Counted = dict[tuple[str, int], Tensor]
-"""By layer and call, the experts that a loss for balance has counted. It picks them anew, with no bias or replay."""
+Counted = dict[str, Tensor]
+"""By layer, the experts that a loss for balance has counted. It picks them anew, with no bias or replay."""
 
 _BELOW_ALL_SCORES = 1e4
 
 
 @contextmanager
-def noting_routes(routers: Mapping[str, Any], routes: Routes) -> Iterator[None]:
-    """Read each router's result, so that it makes no difference how it came about."""
+def noting_routes(routers: Mapping[str, Any], routes: Routes, counted: Counted | None) -> Iterator[None]:
+    """Read each router's result, so that it makes no difference how it came about. Fill `counted`, if it is given."""
 
     def routing(layer: str, router: Any, own: Callable[..., Any], logits: Tensor, *args: Any, **options: Any) -> Any:
         weights, taken = own(logits, *args, **options)
         scores = logits.detach().float().view_as(taken)
+        if counted is not None:
+            counted[layer] = compact(scores.topk(router.topk).indices, scores.shape[1])
         if router.expert_bias is not None:
             scores = scores.sigmoid() + router.expert_bias
         # Where a full expert has dropped a token, that expert is the best of those that were not taken.
@@ -45,15 +47,16 @@ def holding_routes(routers: Mapping[str, Any], routes: Routes, counted: Counted 
     """
 
     def routing(layer: str, router: Any, own: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        # Under routing replay the host has already fixed the experts, and the router picks none.
-        forced = getattr(getattr(router, "router_replay", None), "router_replay_action", None) is not None
+        # Under routing replay the router picks no experts, unless a mask leaves some positions to it.
+        replay = vars(router.router_replay) if getattr(router, "router_replay", None) else {}
+        forced = replay.get("router_replay_action") is not None and replay.get("target_replay_mask") is None
         with (
             # Either would pick by other means than one call of `topk`.
             replaced(router.config, "moe_router_group_topk", None),
             replaced(router.config, "moe_router_fusion", False),
             replaced(router, "layer_number", None),  # a router without a number logs no loss
             torch.enable_grad() if counted is not None else ExitStack(),
-            _Picks(layer, None if forced else routes.choices[layer].experts, counted),
+            _Picks(None if forced else routes.choices[layer].experts, (counted or {}).get(layer)),
         ):
             return own(*args, **options)
 
@@ -89,15 +92,13 @@ def _around_routing(routers: Mapping[str, Any], around: Callable[..., Any]) -> I
 class _Picks(TorchFunctionMode):
     """Active for one call of one router. Its first `topk` picks the experts, and any other is for a loss."""
 
-    def __init__(self, layer: str, experts: Tensor | None, counted: Counted | None) -> None:
+    def __init__(self, experts: Tensor | None, counted: Tensor | None) -> None:
         super().__init__()
-        self._layer, self._experts, self._counted, self._calls = layer, experts, counted, 0
+        self._experts, self._counted = experts, counted
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), options: Any = None) -> Any:
         result = function(*args, **(options or {}))
         if function is not torch.topk and function is not Tensor.topk:
             return result
-        held, self._experts, self._calls = self._experts, None, self._calls + 1
-        if held is None and self._counted is not None:
-            held = self._counted.setdefault((self._layer, self._calls), result.indices)
+        held, self._experts = self._counted if self._experts is None else self._experts, None
         return result if held is None else type(result)((args[0].gather(-1, held.long()), held.long()))
