@@ -1,12 +1,14 @@
 """These tests run in both environments, each time on the verl that is installed there.
 
 They need a pytest run of their own, `make test-megatron`, since the stand-ins for a GPU would reach other tests' ranks.
+To keep them short, a test that hardly depends on the host is marked `on` one verl. `EVERY_TEST=1` runs it on both.
 """
 
 import itertools
 import os
 import sys
 from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,15 @@ MEGATRON = str(Path(sys.prefix, "megatron"))
 sys.path.append(MEGATRON)
 os.environ["PYTHONPATH"] += os.pathsep + MEGATRON
 RANKS = 4
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "on(verl): the version of verl on which the test runs by default")
+
+
+def pytest_runtest_setup(item):
+    if (mark := item.get_closest_marker("on")) and mark.args[0] != version("verl") and not os.environ.get("EVERY_TEST"):
+        pytest.skip(f"it runs on verl {mark.args[0]}")
 
 
 @pytest.fixture(scope="session")

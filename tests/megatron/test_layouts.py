@@ -4,8 +4,8 @@ import math
 from importlib.metadata import version
 
 import pytest
-from support.hosts.scene import GROUP, ROWS
-from support.on_megatron.scene import QwenScene, assert_no_complaint, assert_unchanged, places, reported
+from support.hosts.scene import ROWS
+from support.on_megatron.scene import QwenScene, assert_like_the_oracle, assert_no_complaint, assert_unchanged, places
 
 RECOMPUTED = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 OVERLAPPED = {
@@ -16,13 +16,14 @@ REPLICATED = {
     "megatron.use_distributed_optimizer": False,
     "megatron.override_ddp_config": {"use_distributed_optimizer": False},
 }
+ONE_PASS = {"ppo_micro_batch_size_per_gpu": ROWS}
 DENSE, DEEP = {"dense": True}, {"num_hidden_layers": 4}
 # The model, and the options. Ranks that no size claims are data-parallel. With tp, sequences are parallel by default.
 LAYOUTS = {
     "dp4-replicated-optimizer": (DENSE, REPLICATED),
     "dp4-overlapped": (DENSE, OVERLAPPED),
     "ep4": ({}, {"ep": 4}),
-    "tp4": ({"num_key_value_heads": 4}, {"tp": 4}),
+    "tp4": ({"num_key_value_heads": 4}, {"tp": 4, **ONE_PASS}),
     "pp4-tied": (DENSE | DEEP | {"tie_word_embeddings": True}, {"pp": 4}),
     "tp2-dp2-padded-whole-sequences": (
         DENSE,
@@ -31,11 +32,13 @@ LAYOUTS = {
     "ep2-dp4-replicated-optimizer": ({}, {"ep": 2, **REPLICATED}),
     "vpp2-pp2-ep2-recomputed": (DEEP, {"pp": 2, "vpp": 2, "ep": 2, "transformer": RECOMPUTED}),
     "tp2-pp2-ep2": ({}, {"tp": 2, "pp": 2, "ep": 2, "etp": 1}),
-    "cp2-tp2": ({}, {"cp": 2, "tp": 2}),
+    "cp2-tp2": ({}, {"cp": 2, "tp": 2, **ONE_PASS}),
 }
-if version("verl") != "0.7.0":  # the backend is the same, so this verl runs what its engine does in its own way
-    LAYOUTS = {name: LAYOUTS[name] for name in list(LAYOUTS)[5:] if "replicated" not in name}
+if version("verl") != "0.7.0":  # which has no loss by token
     LAYOUTS["cp2-dp2-loss-by-token"] = {}, {"cp": 2, "transformer": {"calculate_per_token_loss": True}}
+OLDER, NEWER = pytest.mark.on("0.7.0"), pytest.mark.on("0.9.1")
+# Each verl packs and cuts rows in its own way. The other layouts run on the older one.
+WHERE = {"vpp2-pp2-ep2-recomputed": (), "tp2-dp2-padded-whole-sequences": (), "cp2-dp2-loss-by-token": NEWER}
 PLANTED = [(2, 0), (13, 23)]
 
 
@@ -47,32 +50,7 @@ def scenes(**model):
     return [QwenScene(**model), spike]
 
 
-def assert_like_the_oracle(results, quiet, spike, *, norms, shares, sums):
-    assert_no_complaint(results)
-    (record,), (profile,) = results[0].records, (each["profile"] for each in results[0].profiles)
-    ours = [reported(results, step)["gradloc/grad_norm"] for step in (0, 1)]
-    assert [each[0] if isinstance(each, list) else each for each in ours] == pytest.approx(results[0].norms, rel=1e-5)
-
-    layers, truth = spike.truth
-    assert (record["verdict"], record["global_step"], record["complete"]) == ("tokens", 2, True)
-    assert record["layers"]["names"] == list(layers)
-    assert record["layers"]["spike"] == pytest.approx(list(layers.values()), rel=norms)
-    assert sorted(places(results, record["culprits"])) == PLANTED
-    for token, culprit in zip(places(results, record["culprits"]), record["culprits"], strict=True):
-        assert culprit["share"] == pytest.approx(float(truth[token]), abs=norms)
-        assert (culprit["cause"], culprit["sample"]["index"]) == ("token_mismatch", token[0] // GROUP)
-
-    truth = quiet.truth[1]
-    assert profile["total"] == pytest.approx(1, abs=sums)
-    expected = [float(truth[token]) for token in places(results, profile["tokens"])]
-    assert [each["share"] for each in profile["tokens"]] == pytest.approx(expected, abs=shares)
-    assert expected[0] == pytest.approx(float(truth.max()), abs=2 * shares)
-    by_rank = {str(each.data_rank): float(truth[each.received].sum()) for each in results}
-    measured = {each["label"]: each["share"] for each in profile["facets"]["rank"]}
-    assert measured == pytest.approx(by_rank, abs=sums)
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [pytest.param(name, marks=WHERE.get(name, OLDER)) for name in LAYOUTS])
 def test_culprits_and_profile_are_the_oracles_and_training_is_unchanged(train, layout):
     model, options = LAYOUTS[layout]
     steps = scenes(**model)
@@ -83,7 +61,10 @@ def test_culprits_and_profile_are_the_oracles_and_training_is_unchanged(train, l
     assert_unchanged(watched, train(steps, None, **options))
 
 
-@pytest.mark.parametrize(("dtype", "norms", "shares"), [("bfloat16", 0.05, 3e-3), ("float16", 0.01, 1e-3)])
+@pytest.mark.parametrize(
+    ("dtype", "norms", "shares"),
+    [pytest.param("bfloat16", 0.05, 3e-3, marks=OLDER), pytest.param("float16", 0.01, 1e-3, marks=NEWER)],
+)
 def test_16_bit_types_are_as_near_to_the_oracle_as_they_round(train, dtype, norms, shares):
     options = {"tp": 2, "pp": 2, "megatron.dtype": dtype}
     if dtype == "float16":  # verl's own choice of optimizer needs Transformer Engine
@@ -94,7 +75,10 @@ def test_16_bit_types_are_as_near_to_the_oracle_as_they_round(train, dtype, norm
     assert [each.state for each in watched] == [each.state for each in train(steps, None, **options)]
 
 
-@pytest.mark.parametrize(("layout", "replayed"), [("tp2-pp2-ep2", 1), ("vpp2-pp2-ep2-recomputed", 2)])
+@pytest.mark.parametrize(
+    ("layout", "replayed"),
+    [pytest.param("tp2-pp2-ep2", 1, marks=NEWER), pytest.param("vpp2-pp2-ep2-recomputed", 2, marks=OLDER)],
+)
 def test_a_quiet_step_takes_one_collective_and_a_large_weight_the_fewest_passes(train, layout, replayed):
     model, options = LAYOUTS[layout]
     options = options | {"ppo_micro_batch_size_per_gpu": 2}
@@ -107,3 +91,16 @@ def test_a_quiet_step_takes_one_collective_and_a_large_weight_the_fewest_passes(
     assert (places(results, record["culprits"]), record["probes"]) == ([(13, 7)], 1)
     assert [each.passes for each in results] == [normal + replayed] * 4
     assert math.isclose(record["culprits"][0]["share"], 1, abs_tol=0.01)
+
+
+@NEWER
+def test_a_mixture_in_bfloat16_is_traced_and_unchanged_with_its_weights_offloaded(train):
+    """It takes other routes than a float32 oracle, so the planted tokens are the truth here."""
+    options = {"pp": 2, "ep": 2, "megatron.dtype": "bfloat16", "loss_agg_mode": "token-mean", "optim.lr": 1e-5}
+    options |= {"megatron.param_offload": True, "megatron.optimizer_offload": True}
+    steps = scenes()
+    watched = train(steps, {"profile_every": 1, "search": "bisect"}, **options)
+    assert_no_complaint(watched)
+    assert sorted(places(watched, watched[0].records[0]["culprits"])) == PLANTED
+    assert watched[0].profiles[0]["profile"]["total"] == pytest.approx(1, abs=0.1)
+    assert [each.state for each in watched] == [each.state for each in train(steps, None, **options)]

@@ -5,7 +5,7 @@ import json
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -38,6 +38,8 @@ _HOST = "verl 0.7.0"
 _STOP_KEY = "gradloc/stop_message"
 # These losses ignore `loss_agg_mode`.
 _SEQUENCE_LOSSES = ("gspo", "sapo", "geo_mean")
+
+_source_of = cache(inspect.getsource)
 
 Forward = Callable[..., tuple[Tensor | None, Tensor]]
 
@@ -253,7 +255,7 @@ def _check_hooks_are_reached(actor_class: type, base: str, method: str) -> None:
         if method not in vars(each):
             continue
         try:
-            source = inspect.getsource(each)
+            source = _source_of(each)
         except (OSError, TypeError):
             continue
         if "self.gradloc" in source:

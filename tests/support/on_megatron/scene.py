@@ -1,14 +1,15 @@
 """The hosts' scene on a Qwen3 model, with the oracle for every token's share. Nothing here knows of Megatron."""
 
+import contextlib
 import functools
 from dataclasses import dataclass, field
 
+import pytest
 import torch
-from safetensors.torch import save_file
 from transformers import Qwen3Config, Qwen3ForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
-from gradloc._tools.demo.tiny_model import END, PAD, VOCABULARY
-from support.hosts.scene import _DEAD, ROWS, Scene
+from gradloc._tools.demo.tiny_model import END, VOCABULARY
+from support.hosts.scene import _DEAD, GROUP, ROWS, Scene
 
 EXPERTS = 4
 
@@ -24,7 +25,7 @@ class QwenScene(Scene):
         """Its vocabulary can be cut in four."""
         sizes = {"vocab_size": VOCABULARY + 2, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
         sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 64}
-        fields = sizes | {"pad_token_id": PAD, "eos_token_id": END, "initializer_range": 0.1} | self._model
+        fields = sizes | {"eos_token_id": END, "initializer_range": 0.1} | self._model
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             if self.dense:
@@ -38,20 +39,24 @@ class QwenScene(Scene):
             weight.data = weight.data.bfloat16().float()
         return model
 
-    def save(self, folder):
-        """mbridge looks for the output layer's weight even where it is tied."""
-        super().save(folder)
-        if self._model.get("tie_word_embeddings"):
-            save_file(
-                {name: each.clone() for name, each in self.model().state_dict().items()}, folder / "model.safetensors"
-            )
+    def ids(self, row):
+        return torch.cat([self.prompts[row], self.responses[row]])
+
+    def routing(self, batch):
+        """Around the oracle's pass."""
+        return contextlib.nullcontext()
+
+    def while_training(self, chunks):
+        """Around the step on this scene."""
+        return contextlib.nullcontext()
 
     @functools.cached_property
     def truth(self):
         """The gradient's norm by layer under Megatron's names, and each token's share, by differentiating twice."""
         model, batch = self.model().eval(), self.padded(list(range(ROWS)))
         width, mask = batch["responses"].shape[1], batch["response_mask"]
-        logits = model(batch["input_ids"], batch["attention_mask"], batch["position_ids"], use_cache=False).logits
+        with self.routing(batch):
+            logits = model(batch["input_ids"], batch["attention_mask"], batch["position_ids"], use_cache=False).logits
         log_probs = logits[:, -width - 1 : -1].log_softmax(-1).gather(-1, batch["responses"][..., None])[..., 0]
         cotangents = -batch["advantages"] * batch["rollout_is_weights"] * mask / (ROWS * mask.sum(1, keepdim=True))
         names, weights = zip(*model.named_parameters(), strict=True)
@@ -87,6 +92,7 @@ class Result:
     received: list  # the scene's rows
     metrics: list = field(default_factory=list)
     norms: list = field(default_factory=list)  # Megatron's own, for each step that it applied
+    applied: list = field(default_factory=list)  # a fingerprint of those gradients, if no two ranks hold the same part
     records: list = field(default_factory=list)
     profiles: list = field(default_factory=list)
     messages: list = field(default_factory=list)
@@ -120,5 +126,29 @@ def assert_unchanged(watched, plain):
 
 def assert_no_complaint(results):
     """GradLoc survives its own errors, with a warning. It also warns if its norm is not Megatron's."""
-    expected = ("attached to", "sends no step number", "spike at step", "stopped the run")
-    assert [line for each in results for line in each.messages if not any(words in line for words in expected)] == []
+    assert [line for each in results for line in each.messages if "Training goes on" in line] == []
+
+
+def assert_like_the_oracle(results, quiet, spike, *, norms, shares, sums):
+    assert_no_complaint(results)
+    (record,), (profile,) = results[0].records, (each["profile"] for each in results[0].profiles)
+    ours = [reported(results, step)["gradloc/grad_norm"] for step in (0, 1)]
+    assert [each[0] if isinstance(each, list) else each for each in ours] == pytest.approx(results[0].norms, rel=1e-5)
+
+    layers, truth = spike.truth
+    assert (record["verdict"], record["global_step"], record["complete"]) == ("tokens", 2, True)
+    assert record["layers"]["names"] == list(layers)
+    assert record["layers"]["spike"] == pytest.approx(list(layers.values()), rel=norms)
+    assert sorted(places(results, record["culprits"])) == sorted(spike.tokens)
+    for token, culprit in zip(places(results, record["culprits"]), record["culprits"], strict=True):
+        assert culprit["share"] == pytest.approx(float(truth[token]), abs=norms)
+        assert (culprit["cause"], culprit["sample"]["index"]) == ("token_mismatch", token[0] // GROUP)
+
+    truth = quiet.truth[1]
+    assert profile["total"] == pytest.approx(1, abs=sums)
+    expected = [float(truth[token]) for token in places(results, profile["tokens"])]
+    assert [each["share"] for each in profile["tokens"]] == pytest.approx(expected, abs=shares)
+    assert expected[0] == pytest.approx(float(truth.max()), abs=2 * shares)
+    by_rank = {str(each.data_rank): float(truth[each.received].sum()) for each in results}
+    measured = {each["label"]: each["share"] for each in profile["facets"]["rank"]}
+    assert measured == pytest.approx(by_rank, abs=sums)

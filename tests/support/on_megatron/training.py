@@ -12,22 +12,27 @@ import sys
 import warnings
 from importlib import import_module
 from importlib.metadata import version
+from unittest import mock
 
 import support.on_megatron.stand_ins as stand_ins
 
 # isort: split
+import pytest
 import torch
 import torch.distributed as dist
 from hydra import compose, initialize_config_module
+from mbridge.models.qwen2 import Qwen2Bridge
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.transformer_block import TransformerBlock
 from omegaconf import OmegaConf
+from verl.utils.megatron_utils import load_megatron_model_to_gpu
 
 from gradloc._backends.megatron.model import optimizers_in
 from gradloc._backends.megatron.state import replaced
 from gradloc._tools.demo.megatron_run import WITHOUT_KERNELS
+from gradloc.hosts._megatron import MegatronWatch
 from gradloc.hosts._verl_settings import KEYS
-from support.hosts.scene import NO_CLIPPING, ROWS
+from support.hosts.scene import NO_CLIPPING, ROWS, _fingerprint
 from support.on_megatron.scene import Result
 
 host = import_module(f"support.on_megatron.{'patched' if version('verl') == '0.7.0' else 'plugin'}")
@@ -43,7 +48,7 @@ def train(scenes, job):
     """One global step on each scene, with the model of the first."""
     options, rank = dict(job.options), dist.get_rank()
     sizes = {f"{name}_parallel_size": options.pop(short) for short, name in _SIZES.items() if short in options}
-    tamper, save, load, replay = (options.pop(name, None) for name in ("tamper", "save", "load", "replay"))
+    refused, save, load, replay = (options.pop(name, None) for name in ("refused", "save", "load", "replay"))
     _arrange(sizes)
     launch = {"RANK": rank, "WORLD_SIZE": dist.get_world_size(), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
     os.environ.update({name: str(value) for name, value in launch.items()})
@@ -72,17 +77,19 @@ def train(scenes, job):
 
     result = Result(data_rank, list(range(data_rank * each, (data_rank + 1) * each)))
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"), _listening(result):
-        worker = host.Worker(config)
+        if refused:
+            return _refusal(config, refused)
+        with mock.patch.dict(Qwen2Bridge._DIRECT_MAPPING):  # a tied model would change it for all later ones
+            worker = host.Worker(config)
         torch.manual_seed(0)
         tensor_parallel.model_parallel_cuda_manual_seed(0)
         if load:
             worker.load(load)
-        if tamper:
-            tamper(worker.chunks)
         result.before = _digest(_model_state(worker))
         with _counting(worker, result):
             for scene in scenes:
-                result.metrics.append(worker.update(scene, result.received))
+                with scene.while_training(worker.chunks):
+                    result.metrics.append(worker.update(scene, result.received))
         if save:
             worker.save(save)
     _describe_state(worker, result)
@@ -91,6 +98,19 @@ def train(scenes, job):
         paths = sorted(job.folder.glob(f"bisect_dump/{kind}_*.json"))
         setattr(result, name, [json.loads(path.read_text()) for path in paths])
     return result
+
+
+def _refusal(config, fields):
+    """Why GradLoc refuses these fields of Megatron's config. They need a GPU, so they are set on the built model."""
+    attach = MegatronWatch.__init__
+
+    def with_fields(watch, chunks, *args):
+        vars(chunks[0].config).update(fields)
+        attach(watch, chunks, *args)
+
+    with replaced(MegatronWatch, "__init__", with_fields), pytest.raises(ValueError) as refusal:
+        host.Worker(config)
+    return str(refusal.value)
 
 
 @functools.cache
@@ -140,7 +160,12 @@ def _counting(worker, result):
         result.passes += torch.is_grad_enabled()
 
     def step(own=worker.optimizer.step):
+        weights = [weight for each in optimizers_in(worker.optimizer) for weight in each.get_parameters()]
+        before = [each.detach().clone() for each in weights]
         outcome = own()
+        total = _fingerprint((new.grad, old) for new, old in zip(weights, before, strict=True) if new.grad is not None)
+        dist.all_reduce(total)
+        result.applied.append(total.tolist())
         result.norms.append(outcome[1] and float(outcome[1]))
         return outcome
 
@@ -158,6 +183,8 @@ def _counting(worker, result):
 
 
 def _model_state(worker):
+    if not all(each.untyped_storage().size() for each in worker.chunks[0].parameters()):
+        load_megatron_model_to_gpu(worker.chunks)
     return [each for chunk in worker.chunks for each in (*chunk.parameters(), *chunk.module.buffers())]
 
 
@@ -174,5 +201,5 @@ def _describe_state(worker, result):
 
 
 def _digest(tensors):
-    data = (each.detach().contiguous().flatten().view(torch.uint8).numpy().tobytes() for each in tensors)
+    data = (each.detach().clone().flatten().view(torch.uint8).numpy().tobytes() for each in tensors)
     return hashlib.sha256(b"".join(data)).hexdigest()
