@@ -127,10 +127,11 @@ def launcher_errors(*cases):
 def test_the_launcher_refuses_other_engines_and_bad_settings(ranks):
     on = f"+{ACTOR}.grad_norm_threshold=auto"
     cases = [["model_engine=veomni", on], [on, f"+{ACTOR}.gradloc.on_spik=drop"], [on]]
-    ((other, misspelt, fine),) = ranks(1, launcher_errors, *cases)
+    cases.append(["model_engine=megatron", on])
+    ((other, misspelt, *fine),) = ranks(1, launcher_errors, *cases)
     assert "strategy is veomni" in other and "Use fsdp, fsdp2 or megatron" in other
     assert "Did you mean on_spike?" in misspelt
-    assert fine is None
+    assert fine == [None, None]
 
 
 def test_the_trainer_refuses_distillation_and_workers_that_have_not_attached(ranks):
