@@ -9,7 +9,7 @@ from typing import Any
 from gradloc._diagnose import run_causes
 from gradloc._diagnose.advice import Host, Option, advise
 from gradloc._diagnose.history import History, RewardTrend
-from gradloc._diagnose.run_causes import CLIMB, MOVE, TESTS, Run, entropy_rise
+from gradloc._diagnose.run_causes import CLIMB, TESTS, Run, entropy_rise
 from gradloc._diagnose.wording import number, where_it_lies
 from gradloc._record import Advice, Alert, Conclusion, HealthLine, Profile
 from gradloc._settings import MOST_OVERFLOWS
@@ -96,7 +96,7 @@ class RunDiagnosis:
                 since = earlier.since if earlier else min(first, spikes.since) if spikes else first
                 advice = advise(cause.options, self._host)
                 self._symptoms[name] = Symptom(cause.name, cause.explanation, advice, since, self._step)
-            elif earlier and not fell and self._step - earlier.until >= _FORGOTTEN:
+            elif earlier and not self._reward.sagging and self._step - earlier.until >= _FORGOTTEN:
                 del self._symptoms[name]
         self._spikes = {
             name: each for name, each in self._spikes.items() if fell or self._step - each.until <= _FORGOTTEN
@@ -118,9 +118,8 @@ class RunDiagnosis:
         for name, value in metrics.items():
             if name.startswith(_SERIES):
                 self._history.add(name, value)
-        shift, estimate = metrics.get("update/policy_shift"), metrics.get("update/estimated_kl")
-        moves = [each for each in (shift and shift**2 / 2, estimate) if each is not None]
-        self._history.add(MOVE, max(moves, default=None))
+        for name, value in run_causes.moves(metrics, len(line.steps)).items():
+            self._history.add(name, value)
         # Where each epoch is a global step of its own, the same rewards come several times.
         if (reward := metrics.get("health/reward")) is not None and any(step.epoch == 0 for step in line.steps):
             self._reward.add(line.global_step, reward, metrics.get("health/reward_std"))

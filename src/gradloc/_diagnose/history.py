@@ -75,6 +75,12 @@ class RewardTrend:
         return fmean(self.rewards[-5:]) if self.rewards else math.nan
 
     @property
+    def sagging(self) -> bool:
+        """Whether it is well under its best, even if noise could explain that."""
+        best = max((mean for mean, _ in self.peaks.values()), default=-math.inf)
+        return self.fall is not None or self.level < best - _LEAST_FALL * self.spread
+
+    @property
     def rising(self) -> bool:
         """True also while there are too few steps to tell."""
         recent, earlier = self.rewards[-3:], self.rewards[-9:-3]

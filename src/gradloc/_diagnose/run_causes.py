@@ -4,7 +4,7 @@ Of those that hold, the first in `TESTS` is the cause. One mistake often shows i
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from statistics import fmean, median
 
@@ -16,7 +16,8 @@ from gradloc._diagnose.routing import behind_gap
 from gradloc._diagnose.wording import number, percent, term_share, where_it_lies
 from gradloc._record import Profile
 
-GAP, MOVE, ENTROPY, FLAT = "pipeline/gap", "update/kl", "health/entropy", "health/zero_variance_share"
+GAP, ENTROPY, FLAT = "pipeline/gap", "health/entropy", "health/zero_variance_share"
+MEASURED, ESTIMATED = "move/measured", "move/estimated"
 # Log-probs that differ by less than this, as a root mean square in nats, agree. In 16 bits, passes that batch their
 # rows in another way differ by up to about 0.1, and mixtures of experts by most.
 _SAME, _SAME_IN_16_BITS = 0.02, 0.15
@@ -252,16 +253,37 @@ def entropy_bonus(run: Run) -> Cause | None:
     )
 
 
+def moves(metrics: Mapping[str, float | None], updates: int) -> dict[str, float]:
+    """The KL divergence by which one global step's updates moved the policy: as measured, and as estimated."""
+    found = {}
+    if (shift := metrics.get("update/policy_shift")) is not None:
+        # The last update is not in the shift, and the passes' own difference is.
+        before = metrics.get("pipeline/pass_gap")
+        noise = (metrics.get(GAP) or 0) if before is None else before
+        found[MEASURED] = max(shift**2 - noise**2, 0) / 2 * (updates / max(updates - 1, 1)) ** 2
+    if (estimate := metrics.get("update/estimated_kl")) is not None:
+        # It sees only the tokens that have an advantage. Where those are few, they are the ones that moved most.
+        found[ESTIMATED] = estimate * min(metrics.get("health/advantage_size") or 1, 1)
+    return found
+
+
 def step_size(run: Run) -> Cause | None:
-    # Single estimates are far apart, so the largest is left out; but not where it may have ended a young run alone.
-    moves = sorted(run.history.recent(MOVE, 8))
-    if not (run.fell and len(moves) < 6):
-        moves = moves[:-1] if len(moves) >= 3 else []
-    if not moves or (level := fmean(moves)) < shared.TOO_FAR / 2:
+    series = run.history.recent(MEASURED, 50) or run.history.recent(ESTIMATED, 50)
+
+    def level_at(end: int) -> float:
+        # Single values are far apart, so the largest is left out; but not where it may have ended a young run alone.
+        window = sorted(series[max(end - 8, 0) : end])
+        if not (run.fell and end < 6):
+            window = window[:-1] if end >= 3 else []
+        return fmean(window or [0])
+
+    if (level := level_at(len(series))) < shared.TOO_FAR:
         return None
-    if level < 1 and run.reward.rising and "step_size" not in run.held:  # a run that learns fast moves fast
+    if level < 1 and run.reward.rising and not run.fell and "step_size" not in run.held:  # it moves as it learns
         return None
-    return shared.step_size("Each batch's updates move the policy by a KL divergence of about", level, run.host)
+    # A policy that has collapsed moves little, so the advice goes by the worst.
+    worst = max(map(level_at, range(1, len(series) + 1)))
+    return shared.step_size("Each batch's updates have moved the policy by a KL divergence of up to", worst, run.host)
 
 
 def no_signal(run: Run) -> Cause | None:

@@ -39,14 +39,14 @@ def unsampled_tokens(explanation: str) -> Cause:
     return Cause("unsampled_tokens", explanation, (Option(text),))
 
 
-TOO_FAR = 0.15
-"""A KL divergence for one batch's updates that is too large; half of it is, if it lasts. Healthy runs of the tiny model
-average under a quarter of it, and large models far less."""
+TOO_FAR = 0.1
+"""A KL divergence for one batch's updates that is too large if it lasts. Healthy runs of the tiny model stay under it,
+and large models far under."""
 
 
 def step_size(measured: str, divergence: float, host: Host) -> Cause:
     """The divergence grows with the square of the step, and the advice aims at a hundredth of a nat."""
     factor = min(max(math.sqrt(divergence / 0.01), 4), 20)
     smaller = lower(host, "learning_rate", factor, f"Lower the learning rate about {factor:.0f}-fold.")
-    explanation = f"{measured} {number(divergence)} nats a token. Healthy runs stay under about {TOO_FAR / 4:.2f}."
+    explanation = f"{measured} {number(divergence)} nats a token. Healthy runs stay under about {TOO_FAR}."
     return Cause("step_size", explanation, (smaller,))

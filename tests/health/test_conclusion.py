@@ -1,0 +1,42 @@
+"""The conclusion on made-up health logs, for shapes of runs that take long to train."""
+
+from gradloc import Settings
+from gradloc._diagnose.advice import Host
+from gradloc._diagnose.conclusion import RunDiagnosis
+from gradloc._record import HealthLine, OptimizerStep
+
+
+def conclusions(steps, updates=2):
+    """Each step is its reward and some further metrics."""
+    diagnosis, found = RunDiagnosis(Host("", Settings())), []
+    for number, (reward, more) in enumerate(steps, 1):
+        metrics = {"health/reward": reward, "health/reward_std": 0.5} | more
+        line = HealthLine(
+            format_version=2,
+            time="",
+            global_step=number,
+            metrics={f"gradloc/{name}": value for name, value in metrics.items()},
+            warnings=[],
+            steps=[OptimizerStep(0, index, 1.0, None, False, "none", None) for index in range(updates)],
+        )
+        found.append(diagnosis.observe(line))
+    return found
+
+
+def test_a_measured_move_outranks_a_noisy_estimate():
+    steps = [(0.9, {"update/policy_shift": 0.05, "update/estimated_kl": 5.0})] * 20
+    assert {each.cause for each in conclusions(steps)} == {None}
+    assert conclusions([(0.9, {"update/estimated_kl": 5.0})] * 20, updates=1)[-1].cause == "step_size"
+
+
+def test_the_gap_to_the_rollout_is_no_move_when_the_old_log_probs_are_the_rollouts():
+    assert conclusions([(0.5, {"update/policy_shift": 0.31, "pipeline/gap": 0.3})] * 20)[-1].state == "healthy"
+    assert conclusions([(0.5, {"update/policy_shift": 0.31, "pipeline/gap": 0.01})] * 20)[-1].cause == "step_size"
+
+
+def test_a_cause_is_forgotten_once_the_run_is_well_again_and_not_before():
+    wild, calm = {"update/policy_shift": 2.0}, {"update/policy_shift": 0.01}
+    start = [(0.45 + 0.1 * (step % 2), wild) for step in range(8)]
+    assert conclusions(start + [(0.6, calm)] * 25)[-1].state == "healthy"
+    last = conclusions(start + [(0.28 + 0.2 * (step % 2), calm) for step in range(25)] + [(0.0, calm)] * 6)[-1]
+    assert (last.state, last.cause, last.since_step) == ("failed", "step_size", 1)
