@@ -324,13 +324,15 @@ def test_odd_tokens_are_visible(visit):
 
 def test_a_long_run_is_cut_around_its_culprits_and_says_so(visit):
     page = visit([full(0, response(16_000), (9_000, 15_999)), *(minimal(step) for step in range(1, 1_000))])
-    assert page.locator("#spikes a").count() == 1_000
+    expect(page.locator("#row-0")).to_have_attribute("aria-setsize", "1000")
     assert page.locator(".blamed:visible .response :is(span, mark)").count() == 400
     expect(page.locator("#left-out")).to_contain_text("15,600 response tokens")
     expect(page.locator(".blamed:visible mark.focus")).to_have_text(response(16_000)[9_000])
     expect(page.locator(".blamed:visible .gap").first).to_have_text("8,900 tokens left out")
-    page.locator("#spikes a").last.click()
-    expect(page.locator(".summary")).to_contain_text("Step 999,")
+    for step in (500, 999):  # A row is made when the list is scrolled to it.
+        page.evaluate("part => byId('spikes').scrollTo(0, part * byId('spikes').scrollHeight)", step / 1_000)
+        page.locator("#spikes a", has_text=f"Step {step} ").click()
+        expect(page.locator(".summary")).to_contain_text(f"Step {step},")
     expect(page.locator(".headline")).to_have_text('The token " so" caused this spike')
 
 

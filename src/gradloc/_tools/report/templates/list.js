@@ -6,10 +6,11 @@ const spikeList = (() => {
   const FILTERS = ["verdict", "cause", ...RECURRING];
   const FIRST_ENTRIES = 8;
   const ROW_HEIGHT = 56;
+  const ROWS_AROUND = 60;
   const list = byId("spikes");
   const noFilter = Object.fromEntries(FILTERS.map((name) => [name, null]));
   const noSpike = { step: null, epoch: null, mini: null, repeat: null, item: null };
-  let drawnFor = null;
+  let listed = { key: null, shown: [], rows: new Map() };
 
   // The recurring entries that the address names. One that this page lacks matches no spike.
   function entriesIn(run, state) {
@@ -53,14 +54,26 @@ const spikeList = (() => {
     return link;
   }
 
-  function draw(run, state, { shown, opened, entries }) {
-    if (drawnFor !== shown.join()) {
-      drawnFor = shown.join();
-      const rows = document.createDocumentFragment();
-      shown.forEach((index) => rows.append(row(run.spikes[index], index)));
-      list.classList.toggle("long", shown.length > 100);
-      list.replaceChildren(rows);
+  // Thousands of rows are slow to lay out, so each is made only when the list is scrolled near to it.
+  function fill(run, place = Math.floor(list.scrollTop / ROW_HEIGHT)) {
+    const { shown, rows } = listed;
+    const [sheet, end] = [list.firstChild, Math.min(place + ROWS_AROUND, shown.length)];
+    for (let at = Math.max(place - ROWS_AROUND, 0); at < end; at++) {
+      if (rows.has(at)) continue;
+      const link = row(run.spikes[shown[at]], shown[at]);
+      Object.assign(link, { ariaPosInSet: at + 1, ariaSetSize: shown.length }).style.top = `${at * ROW_HEIGHT}px`;
+      rows.set(at, sheet.appendChild(link));
     }
+  }
+
+  function draw(run, state, { shown, opened, entries }) {
+    if (listed.key !== shown.join()) {
+      listed = { key: shown.join(), shown, rows: new Map() };
+      list.replaceChildren(make("div"));
+      list.firstChild.style.height = `${shown.length * ROW_HEIGHT}px`;
+    }
+    fill(run);
+    fill(run, shown.indexOf(opened));
     for (const name of ["verdict", "cause"]) byId(name).value = state[name] ?? "";
     const labels = entries.filter(({ kind }) => kind !== "cause").map(({ label }) => label);
     byId("filter").hidden = !FILTERS.some((name) => state[name]);
@@ -108,6 +121,7 @@ const spikeList = (() => {
       const { shown, opened } = select(run, address.read());
       open(shown[Math.min(Math.max(shown.indexOf(opened) + by, 0), shown.length - 1)], sight);
     };
+    list.addEventListener("scroll", () => fill(run));
     // A row gets its link when it is pointed at, since the link carries whatever is chosen by then.
     list.addEventListener("pointerover", ({ target }) => {
       const link = target.closest("a");
