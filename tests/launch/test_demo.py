@@ -82,3 +82,7 @@ def test_the_demo_fails_if_found_and_planted_differ(demo, tmp_path, capsys, fiel
     (tmp_path / "planted.json").write_text(json.dumps(demo.planted | {field: demo.planted[field] + 1}))
     assert command.conclude(tmp_path, command.terminal()) == 1
     assert "differs from what was planted" in capsys.readouterr().out
+
+
+def test_the_step_that_stops_the_run_is_read_without_verls_own_reward():
+    assert verl_run.finished_step("step:2 - gradloc/health/reward:0.5 - actor/grad_norm:3e4") == (2, 0.5, 3e4)

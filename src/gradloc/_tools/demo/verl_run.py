@@ -1,5 +1,6 @@
 """The demo on verl 0.7.0: patch a copy, write the data, and launch the real trainer through `gradloc launch`."""
 
+import math
 import re
 import shutil
 import subprocess
@@ -83,7 +84,9 @@ def finished_step(line: str) -> tuple[int, float, float] | None:
     metrics = logged_metrics(line)
     if "actor/grad_norm" not in metrics:
         return None
-    return int(metrics["step"]), metrics["critic/score/mean"], metrics["actor/grad_norm"]
+    # A step that stops the run is logged before verl adds its own figures on the batch.
+    reward = metrics.get("critic/score/mean", metrics.get("gradloc/health/reward", math.nan))
+    return int(metrics["step"]), reward, metrics["actor/grad_norm"]
 
 
 def logged_metrics(line: str) -> dict[str, float]:
