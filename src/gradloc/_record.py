@@ -20,14 +20,14 @@ class Versioned:
 class Advice:
     text: str | None = None
     overrides: list[str] = field(default_factory=list)
-    preset: str | None = None
+    preset: str | None = None  # of `gradloc launch`, which does the same
     syntax: str = "hydra"  # or python: how the overrides are written
 
 
 @dataclass
 class Factor:
     value: float | None = None
-    typical: float | None = None
+    typical: float | None = None  # in the rows that are not blamed
     ratio: float | None = None
 
 
@@ -41,22 +41,22 @@ class Context:
 class Blamed:
     """A whole row, and what culprits and inputs have in common with one."""
 
-    rank: int
-    row: int
+    rank: int  # the data-parallel one
+    row: int  # in the batch that this rank received
     micro_batch: int | None = None
-    sample: dict[str, Any] | None = None
-    share: float | None = None
+    sample: dict[str, Any] | None = None  # the row's identity in the data set
+    share: float | None = None  # None if the gradient is not finite; for an input, that of all rows with blamed inputs
     cause: str | None = None
     explanation: str | None = None
-    factors: dict[str, Factor | None] | None = None
-    evidence: dict[str, Any] | None = None
+    factors: dict[str, Factor | None] | None = None  # of its gradient, as docs/causes.md lists them
+    evidence: dict[str, Any] | None = None  # further named values, such as `probability`
     advice: Advice | None = None
-    layers: list[float | None] | None = None
+    layers: list[float | None] | None = None  # its own gradient's norm in each of `Layers.names`
 
 
 @dataclass(kw_only=True)
 class Token(Blamed):
-    position: int
+    position: int  # a culprit's in the response; an input's in `input_ids`
     token_id: int | None
     token_text: str | None = None
     context: Context | None = None
@@ -64,20 +64,20 @@ class Token(Blamed):
 
 @dataclass(kw_only=True)
 class Culprit(Token):
-    token_grad_norm: float | None = None
-    padding: bool = False
+    token_grad_norm: float | None = None  # its gradient's norm over its weight, to compare with `threshold`
+    padding: bool = False  # the position is masked
 
 
 @dataclass(kw_only=True)
 class Input(Token):
-    response_position: int | None = None
+    response_position: int | None = None  # None in the prompt
 
 
 @dataclass
 class PathStep:
     """One measurement of a search."""
 
-    level: str = ""
+    level: str = ""  # micro-batch, rank, sequence, token, input, remainder, sweep or noise
     label: str = ""
     tokens: int | None = None
     passes: int | None = None
@@ -89,8 +89,8 @@ class PathStep:
 class Layers:
     names: list[str] = field(default_factory=list)
     spike: list[float | None] = field(default_factory=list)
-    healthy: list[float | None] | None = None
-    healthy_source: str | None = None
+    healthy: list[float | None] | None = None  # the median of the last quiet steps, or else the remainder's
+    healthy_source: str | None = None  # history or remainder
 
 
 @dataclass
@@ -105,15 +105,15 @@ class Expert:
 @dataclass
 class Missing:
     evidence: str
-    setting: str | None = None
+    setting: str | None = None  # that would supply it
 
 
 @dataclass
 class Remedy:
     on_spike: str | None = None
-    action: str | None = None
+    action: str | None = None  # none, dropped, skipped or stopped
     passes: int | None = None
-    grad_norm: float | None = None
+    grad_norm: float | None = None  # of what was applied
     clipped_layers: list[str] | None = None
 
 
@@ -153,7 +153,7 @@ class OfOneStep(Versioned):
 
     gradloc_version: str | None = None
     host: str | None = None
-    time: str | None = None
+    time: str | None = None  # ISO 8601, in UTC
     global_step: int
     step_is_counted: bool = False  # the host gave no step number, so GradLoc counted its updates
     epoch: int
@@ -177,18 +177,19 @@ class Record(OfOneStep):
     inputs: list[Input]
     norm_threshold: float | None = None
     threshold: float | None = None
+    # not_reproducible, not_replayable, inconclusive, budget, backed_off, no_memory, error, interrupted or ordinary
     reason: str | None = None
-    complete: bool = True
+    complete: bool = True  # false if the search ended early or did not run
     search: str | None = None
-    probes: int | None = None
+    probes: int | None = None  # the forward and backward passes that probes took
     replay_passes: int = 0
     sweeps: int = 0
     sweep_passes: int = 0
-    replay_noise: float | None = None
+    replay_noise: float | None = None  # the relative error between two equal probes, if it was measured
     remainder_norm: float | None = None
-    remainder_method: str | None = None
-    remainder_verdict: str | None = None
-    unexplained_share: float | None = None
+    remainder_method: str | None = None  # subtracted or replayed; None if nothing was taken out
+    remainder_verdict: str | None = None  # quiet, diffuse or unattributed
+    unexplained_share: float | None = None  # 1 minus the share of what is blamed
     cause: str | None = None
     explanation: str | None = None
     advice: Advice | None = None
@@ -206,12 +207,14 @@ class Record(OfOneStep):
 
 @dataclass
 class RowText:
+    """A character that spans several tokens is given to the last of them. One that cannot be decoded reads `<id>`."""
+
     rank: int
     row: int
     prompt: str | None = None
     tokens: list[str] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
-    shades: list[float | None] | None = None
+    shades: list[float | None] | None = None  # from 0 to 1: each token's size against the row's largest
     shades_source: str = "estimated"  # or measured, by a sweep
 
 

@@ -9,6 +9,26 @@ from gradloc._text import printable
 from gradloc._tools.data.prompts import INSTRUCTION
 from gradloc._tools.data.rows import ANSWER_COLUMNS, ID_COLUMNS, QUESTION_COLUMNS, DataError
 
+_DETAILS = f"""\
+JSON may be an array of rows, {{"data": [...]}}, a list for each column, or what
+pandas writes. CSV may have commas, tabs, semicolons or | between its cells, and
+a title above its header. Several sheets, or several lists in one JSON object,
+are splits. Text is UTF-8, or UTF-16 as Windows saves it. The text of an .xlsx
+file is held in memory, and a formula gives its saved value.
+
+Columns are chosen by each source's first 2,000 rows. Letter case, spaces,
+hyphens and underscores in their names do not matter, and a dot reaches into a
+nested object. A question is text, or chat messages that end with the user's.
+--id-column '' keeps no id.
+
+The held-out questions are the same on every run, and repeats of a question stay
+on one side. --exclude names a row by its id, or else by its index.
+
+The default instruction is left out where a question already says where its
+answer goes. One of your own is always added. The default is:
+  {INSTRUCTION}
+"""
+
 
 def main(argv: Sequence[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
@@ -32,6 +52,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="gradloc prepare-data",
         description="Write train.parquet and val.parquet for verl, with the data source math_verify.",
+        epilog=_DETAILS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
     add(

@@ -35,12 +35,27 @@ _COMPARED = {
     "position": "position in the response",
     "token_id": "token id",
 }
+_DETAILS = """\
+The demo lowers one token's rollout log-prob by 12, says so, and lets GradLoc
+search. It exits with status 0 only if that token alone is blamed. The output
+folder gets report.html, bisect_dump, planted.json and train.log, in place of an
+earlier demo's. The default model needs about 10 GB of memory.
+
+The trainer, the reward and GradLoc are the code of a GPU run. transformers
+stands in for vLLM, gloo for NCCL, torch's attention for flash-attn, and fp32
+for bf16. Real GPUs are hidden.
+
+Only the set-up uses the network. Ray is set to use loopback alone and to ask no
+cloud metadata service. Where it can, the trainer gets an empty network
+namespace too. Outside a checkout, install GradLoc with the extra demo.
+"""
 
 
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="gradloc demo", description="Plant a fault in a real GRPO run on CPU, and find it.", allow_abbrev=False
     )
+    parser.epilog, parser.formatter_class = _DETAILS, argparse.RawDescriptionHelpFormatter
     parser.add_argument("--output", type=Path, default=Path("outputs/demo"), metavar="DIR", help="default: %(default)s")
     parser.add_argument("--tiny", action="store_true", help=f"use a tiny model in place of {task.MODEL}")
     parser.add_argument("--host", choices=HOSTS, default="verl", help="the trainer to run (default: %(default)s)")

@@ -13,6 +13,23 @@ from gradloc._text import printable
 from gradloc._tools.launch import overrides, preflight, shipped
 from gradloc.hosts._verl_presets import PRESETS, overrides_for
 
+_DETAILS = """\
+An option beats its environment variable, and a Hydra override beats both and
+the presets. GradLoc's settings may be given by name alone, as on_spike=drop.
+If the output folder holds a checkpoint, verl resumes from it, unless you give
+trainer.resume_mode=disable. run_experiment.sh runs the Python in $PYTHON.
+
+The default lengths are shortened to fit the model's context. --dry-run
+downloads nothing, so it knows that only for a model that is already here.
+
+Before Ray starts, these are checked, and each problem is given with its cure:
+the patch, the keys and the settings; the data's columns, size and reward, but
+not for a URL or a custom data set class; that the batch divides among the
+mini-batches and the ranks; the model, its context and the output folder; the
+packages; and that seqclip is not used with top-p or top-k. A note says how much
+disk the checkpoints will take, without a critic's.
+"""
+
 
 def main(argv: Sequence[str], prog: str = "gradloc launch") -> int:
     parser = _parser(prog)
@@ -71,7 +88,8 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=prog,
         description="Launch GRPO on patched verl (FSDP or Megatron, vLLM rollouts), with GradLoc on.",
-        epilog="An option beats its environment variable, and a Hydra override beats both and the presets.",
+        epilog=_DETAILS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
 

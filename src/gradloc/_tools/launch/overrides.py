@@ -37,10 +37,10 @@ _PUBLISHED = (
     f"{_ROLLOUT}.calculate_log_probs=True",
 )
 _PRACTICAL = (
-    "data.filter_overlong_prompts=True",
-    f"{_ACTOR}.use_dynamic_bsz=True",
-    f"{_ROLLOUT}.tensor_model_parallel_size=1",
-    "trainer.logger=[console]",
+    "data.filter_overlong_prompts=True",  # one long prompt should not end the run
+    f"{_ACTOR}.use_dynamic_bsz=True",  # responses differ widely in length
+    f"{_ROLLOUT}.tensor_model_parallel_size=1",  # any number of GPUs divides by it
+    "trainer.logger=[console]",  # it needs no account
     "trainer.project_name=gradloc",
     "trainer.experiment_name=grpo",
     "trainer.save_freq=20",

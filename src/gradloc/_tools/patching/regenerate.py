@@ -35,10 +35,26 @@ _VERSION_FILE = "verl/version/version"
 _LITTER = re.compile(r"(^|/)(__pycache__|\.\w+_cache|[^/]+\.egg-info|\.gradloc)/|\.pyc$|(^|/)\.DS_Store$")
 # New files come only from verl/. Elsewhere lie a user's data and scripts, and hidden files such as .env may hold keys.
 _NOT_SOURCE = re.compile(r"^(?!verl/)|/\.|(~|\.orig|\.rej|\.bak)$")
+_DETAILS = """\
+Edits to any file of the base are taken. New files are taken only from verl/,
+without hidden files, backups and what a .gitignore excludes. Git's settings,
+.git/info/exclude and a global ignore file have no effect. Keep your changes
+under verl/, since an installed verl lacks most other files.
+
+The repository is only read. The existing patch stays if the new one is empty,
+does not apply, has another base, holds a link or touches verl/version/version.
+
+A repository made from the wheel gives the same patch as verl's own:
+
+  pip install --no-deps --no-compile --target verl-tree verl==0.7.0
+  git -C verl-tree init && git -C verl-tree add . && git -C verl-tree commit -m base
+  python apply_patch.py --repo verl-tree
+"""
 
 
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="make_patch.sh", description="Rewrite the patch and its checksum.")
+    parser.epilog, parser.formatter_class = _DETAILS, argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     add("--repo", required=True, type=Path, metavar="DIR", help="a git repository of verl")
     add("--base", metavar="REF", help=f"default: {PINNED_COMMIT[:7]}, or the first commit where that is absent")
