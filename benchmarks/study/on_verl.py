@@ -51,7 +51,7 @@ class Twin:
 
     def __init__(self, recipe):
         self._scratch = tempfile.TemporaryDirectory()
-        overrides = [f"{ACTOR}.bisect_budget_steps=0", f"{ACTOR}.gradloc.on_spike=skip"]
+        overrides = [f"{ACTOR}.gradloc.on_spike=skip"]
         self._run = Training(replace(recipe, overrides=overrides), Path(self._scratch.name, "dump"))
 
     def copy(self, run):

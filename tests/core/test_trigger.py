@@ -119,6 +119,24 @@ def test_an_ordinary_step_is_applied_with_no_alarm_and_no_search(tmp_path, on_sp
     assert toy.records()[-1]["verdict"] == "tokens"
 
 
+@pytest.mark.parametrize("on_spike", ["drop", "skip", "stop"])
+def test_where_the_signal_cannot_tell_a_search_parts_a_steep_token_from_a_steep_model(tmp_path, on_spike):
+    def outcome(folder, steep):
+        toy = warmed_up(tmp_path / folder, on_spike=on_spike)
+        usual = toy.step().grad_norm
+        found = toy.step(head_gain=steep)
+        assert 5.5 < found.grad_norm / usual < 8
+        return found, toy.records()[-1]
+
+    one = torch.ones(ROWS, 12, 1)
+    one[3, 1] = 100
+    found, record = outcome("token", one)
+    assert untouched([found]) and record["probes"] and record["remedy"]["action"] == "none"
+    assert {each["cause"] for each in [record, *record["culprits"]]} == {"ordinary"}
+    found, record = outcome("model", 7)
+    assert found.spike and not found.apply and record["verdict"] == "diffuse"
+
+
 @pytest.mark.parametrize("earlier", [0, 3])
 def test_a_fault_in_the_warm_up_is_searched_and_not_learnt(tmp_path, earlier):
     toy = Toy(tmp_path)

@@ -40,3 +40,12 @@ def test_a_cause_is_forgotten_once_the_run_is_well_again_and_not_before():
     assert conclusions(start + [(0.6, calm)] * 25)[-1].state == "healthy"
     last = conclusions(start + [(0.28 + 0.2 * (step % 2), calm) for step in range(25)] + [(0.0, calm)] * 6)[-1]
     assert (last.state, last.cause, last.since_step) == ("failed", "step_size", 1)
+
+
+def test_a_temperature_gap_that_happens_to_grow_is_not_taken_for_a_stale_engine():
+    def causes(gaps, bend):
+        steps = [(0.5, {"pipeline/gap": gap, "pipeline/gap_bend": bend}) for gap in [1e-6] * 5 + gaps]
+        return {each.cause for each in conclusions(steps)} - {None}
+
+    assert causes([0.1, 0.16, 0.32, 0.26, 0.1, 0.16, 0.32, 0.2], 0.98) == {"temperature_mismatch"}
+    assert causes([0.1, 0.16, 0.32, 0.4, 0.5], 0.4) == {"stale_rollout"}

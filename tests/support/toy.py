@@ -17,6 +17,7 @@ class Toy:
     def __init__(self, folder, *, scaler=None, **settings):
         torch.manual_seed(0)
         self.model = nn.Sequential(nn.Embedding(VOCABULARY, 16), nn.Linear(16, VOCABULARY))
+        self.embedded = self.model[0].weight.detach().clone()
         self.folder, self.scaler, self.global_step = folder, scaler, 0
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0)
         settings = {"grad_norm_threshold": "auto", "on_spike": "drop", "bisect_dump_dir": folder} | settings
@@ -33,10 +34,11 @@ class Toy:
         self.metrics = self.watcher.finish_batch()
         return outcomes[0]
 
-    def _update(self, epoch, *, gain, advantage=1.0, width=12, weight=1.0, amplify=1.0, corrupt=1.0):
+    def _update(self, epoch, *, gain, advantage=1.0, width=12, weight=1.0, amplify=1.0, corrupt=1.0, head_gain=1):
         """
         Args:
             gain: makes the model steeper, with the same outputs.
+            head_gain: the same for the last layer's weights alone, which the backward signal does not show.
             advantage: the size of all advantages.
             weight: one token's importance weight.
             amplify, corrupt: factors on the backward signal, and on the finished gradient.
@@ -58,7 +60,7 @@ class Toy:
         )
         with torch.no_grad():
             anchor = self.model(ids[:, :-1])
-        log_probs = self.watcher.record(partial(self._log_probs, ids, anchor, gain, amplify), batch)
+        log_probs = self.watcher.record(partial(self._log_probs, ids, anchor, gain, head_gain, amplify), batch)
         loss = -(batch.weights * advantages * importance * log_probs).sum()
         (self.scaler.scale(loss) if self.scaler else loss).backward()
         for parameter in self.model.parameters():
@@ -70,8 +72,9 @@ class Toy:
         self.optimizer.zero_grad()
         return outcome
 
-    def _log_probs(self, ids, anchor, gain, amplify):
+    def _log_probs(self, ids, anchor, gain, head_gain, amplify):
         logits = anchor + gain * (self.model(ids[:, :-1]) - anchor)
+        logits = logits + (head_gain - 1) * (self.model[1](self.embedded[ids[:, :-1]]) - anchor)
         if logits.requires_grad:
             logits.register_hook(lambda grad: grad * amplify)
         return logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]

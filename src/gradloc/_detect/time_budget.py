@@ -27,8 +27,9 @@ class TimeBudget:
         expected = self._spent / max(self._searches, 1)
         return worth_it and self._spent + expected <= self._settings.max_time_share * (self._elapsed() + expected)
 
-    def charge(self, seconds: float) -> None:
-        self._searches += 1
+    def charge(self, seconds: float, *, counts: bool = True) -> None:
+        """A search that found its step ordinary takes time, but does not use up `always_search`."""
+        self._searches += counts
         self._spent += seconds
 
     def _elapsed(self) -> float:

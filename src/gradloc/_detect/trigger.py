@@ -34,7 +34,11 @@ class Limits:
 
 @dataclass(frozen=True)
 class Judgement:
-    """`kind` is quiet, ordinary, spike, or audit: no spike by the run's own standard, but far above the clip limit."""
+    """`kind` is quiet, ordinary, spike, or one of two that a search has to settle.
+
+    An audit is no spike by the run's own standard, but far above the clip limit. A doubtful step is ordinary if a few
+    tokens hold its excess, and a spike if the whole gradient has grown.
+    """
 
     kind: str
     limits: Limits
@@ -86,16 +90,17 @@ class Trigger:
             return Judgement("quiet" if math.isfinite(norm) and norm <= limits.norm else "spike", limits)
         seen = self._see(norm, sums, epoch)
         warm, clip = len(self._history) >= self._warmup_steps, (clip or math.inf) * max(sums.weight, 1)
-        limit, most_ordinary = self._limit(seen, sums, warm)
+        limit, most_ordinary, most_doubtful = self._limit(seen, sums, warm)
         if not warm and self._lowest is None:
-            limit, most_ordinary = min(limit, _ABSURD * clip), min(most_ordinary, _ABSURD * clip)
+            limit, most_doubtful = min(limit, _ABSURD * clip), min(most_doubtful, _ABSURD * clip)
         # Tau counts the tokens that have an advantage, but no fewer than a sixteenth of all.
         unit = math.sqrt(max(sums.active_weight_sq, sums.weight_sq / 16)) / self._unusual_spread(seen)
         limits = Limits(limit / unit if 0 < unit < math.inf else math.inf, limit, warm)
         if not math.isfinite(norm):
             return Judgement("spike", limits)
         if norm > limit:
-            return Judgement("ordinary" if norm <= most_ordinary else "spike", limits)
+            kind = "spike" if norm > most_doubtful else "doubtful" if norm > most_ordinary else "ordinary"
+            return Judgement(kind, limits)
         if self._needs_audit(norm, clip, warm):
             self._audited = norm
             return Judgement("audit", Limits(_ABOVE_CLIP * clip / (unit or 1), _ABOVE_CLIP * clip, False))
@@ -190,24 +195,25 @@ class Trigger:
                 return steps[-_COMPARED:], steps is alike
         return list(self._history)[-_COMPARED:], False
 
-    def _limit(self, seen: _Seen | None, sums: StepSums, warm: bool) -> tuple[float, float]:
-        """The limit, and the norm up to which this step would still be an ordinary one."""
+    def _limit(self, seen: _Seen | None, sums: StepSums, warm: bool) -> tuple[float, float, float]:
+        """The limit, and the norms up to which this step would still be ordinary, and doubtful."""
         if not self._history:
-            return math.inf, 0.0
+            return math.inf, 0.0, 0.0
         if seen is None:  # whatever its scale, it may be as large as a usual step is
-            return (_MOST_MARGIN if warm else _UNFAMILIAR_MARGIN) * median(each.norm for each in self._history), 0.0
+            margin = _MOST_MARGIN if warm else _UNFAMILIAR_MARGIN
+            return margin * median(each.norm for each in self._history), 0.0, 0.0
         steps, familiar = self._alike(seen)
         levels = [[each.level for each in steps], [each.level_if_equal for each in steps]]
         usual = [math.exp(median(logs)) * scale for logs, scale in zip(levels, sums.scales, strict=True)]
         margins = [_margin(logs) if warm and familiar else _UNFAMILIAR_MARGIN for logs in levels]
         limit = min(norm * margin for norm, margin in zip(usual, margins, strict=True))
         if not self._has_usual_factors(seen):
-            return limit, 0.0
+            return limit, 0.0, 0.0
         widest, count = max(*margins, _MOST_MARGIN), sums.effective_tokens
-        most = min(usual) * (1 + _FEW_TOKENS / math.sqrt(count))
+        shown = most = min(usual) * (1 + _FEW_TOKENS / math.sqrt(count))
         if seen.bulk and (bulks := [math.exp(each.level) / each.bulk for each in steps if each.bulk]):
-            most = min(most, median(bulks) * seen.bulk * sums.scales[0] * (1 + _FEW_TOKENS / count))
-        return limit, widest * most
+            shown = min(most, median(bulks) * seen.bulk * sums.scales[0] * (1 + _FEW_TOKENS / count))
+        return limit, widest * shown, widest * most
 
     def _has_usual_factors(self, seen: _Seen) -> bool:
         """Whether its advantages, its ratios and the spread of its weights are what this run's ordinary steps have."""

@@ -158,10 +158,10 @@ def _growing(gaps: list[float]) -> bool:
 
 def temperature_mismatch(run: Run) -> Cause | None:
     gaps, bends = run.history.last(GAP, 3), run.history.last("pipeline/gap_bend", 3)
-    # Training sharpens a policy too, so an engine that has fallen behind bends the same way. But its gap grows.
-    if not gaps or not bends or min(gaps) < _SAME or "stale_rollout" in run.held or _growing(gaps):
+    if not gaps or not bends or min(gaps) < _SAME or not (min(bends) > _BENT or max(bends) < -_BENT):
         return None
-    if not (min(bends) > _BENT or max(bends) < -_BENT):
+    # Training sharpens a policy too, so an engine that is far behind bends the same way. But it shows as stale first.
+    if "stale_rollout" in run.held:
         return None
     options = (
         Option("Sample at a temperature of 1, where the two cannot differ.", "temperature", 1.0),
@@ -184,9 +184,12 @@ def stale_rollout(run: Run) -> Cause | None:
     gaps, lowest = run.history.last(GAP, 3), _lowest_gap(run)
     if not gaps or gaps[-1] < max(_SAME, 3 * lowest):
         return None
+    bend = abs(run.history.level("pipeline/gap_bend", 3))
+    if "stale_rollout" not in run.held and bend > _BENT:
+        return None
     # It starts from nothing and grows with each update; or it grows slowly, and the trainer prefers the better rows.
     quick = _growing(gaps) and gaps[0] > 1.5 * lowest and gaps[1] > gaps[2] / 4
-    slow = run.history.level("pipeline/gap_with_advantage", 8) > 0.08 and "temperature_mismatch" not in run.held
+    slow = run.history.level("pipeline/gap_with_advantage", 8) > 0.08
     if not (quick or "stale_rollout" in run.held or (slow and gaps[-1] > 2 * min(run.history.recent(GAP, 50)[-20:]))):
         return None
     return Cause(

@@ -14,7 +14,7 @@ from gradloc._diagnose.wording import number
 from gradloc._log import Log
 from gradloc._probe.collectives import Collectives
 from gradloc._probe.saving import UNSAVED
-from gradloc._record import Advice, Alert, OfOneStep, RecordWithTexts, Remedy
+from gradloc._record import Advice, Alert, Blamed, OfOneStep, Record, RecordWithTexts, Remedy
 from gradloc._storage import DumpFolder
 from gradloc._watcher.batch_log import BatchLog
 from gradloc._watcher.investigation import Investigation, Investigator, unsearched
@@ -54,7 +54,9 @@ class StepHandler:
         self._writes, self._started = self.backend.topology.rank == 0, time.monotonic()
 
     def handle(self, judgement: Judgement) -> Handled:
-        if judgement.kind == "spike" or (judgement.kind == "audit" and self._settings.bisect_budget_steps):
+        if judgement.kind in ("spike", "doubtful") or (
+            judgement.kind == "audit" and self._settings.bisect_budget_steps
+        ):
             return self._search(judgement)
         measured, every = self.measured, self._settings.profile_every
         self.state.withholding.note(finite=math.isfinite(measured.norm))
@@ -67,25 +69,28 @@ class StepHandler:
         remedy = self._remedy("none", measured.layers)
         if judgement.kind != "ordinary":
             return Handled(applied_norm=remedy.grad_norm)
-        self._write(unsearched(measured.layers, "ordinary"), judgement.limits, remedy, is_ordinary=True)
+        self._write(unsearched(measured.layers, "ordinary"), judgement.limits, remedy, excused=("unknown",))
         return Handled(applied_norm=remedy.grad_norm, cause="ordinary")
 
     def _search(self, judgement: Judgement) -> Handled:
         settings, state, limits, layers = self._settings, self.state, judgement.limits, self.measured.layers
-        searched, audit = self._worth_a_search(), judgement.kind == "audit"
+        audit, doubtful = judgement.kind == "audit", judgement.kind == "doubtful"
+        searched = doubtful or self._worth_a_search()
         case, path = unsearched(layers, "backed_off"), None
         if searched:
             # A probe that runs out of memory can end the run, and the spike would leave no trace.
             _, path = self._write(unsearched(layers, "interrupted"), limits, Remedy(settings.on_spike))
-            case = self.investigator.search(limits.norm, limits.tau)
+            case = self.investigator.search(limits.norm, limits.tau, may_drop=not doubtful)
 
         finite, culprit = math.isfinite(case.norm), case.finding.verdict in ("tokens", "sequence", "input")
         overdue = finite and not culprit and state.trigger.learns and state.withholding.must_apply
         # An audited step is no spike by the run's own standard. It is withheld only for what explains its norm.
-        spared = overdue or (audit and not case.finding.explained)
+        usual = (audit and not case.finding.explained) or (doubtful and case.finding.explained)
+        spared = overdue or usual
         action = "dropped" if case.dropped else "none" if spared else _ACTIONS[settings.on_spike]
         remedy = self._remedy(action, case.dropped.layers if case.dropped else case.layers, case.remedy_passes)
-        record, path = self._write(case, limits, remedy, path, is_ordinary=audit and spared)
+        excused = () if not usual else ("unknown", "layer_explosion") if doubtful else ("unknown",)
+        record, path = self._write(case, limits, remedy, path, excused=excused)
         told = None
         if record is not None:
             told = (
@@ -95,13 +100,13 @@ class StepHandler:
         path, told = self._ranks.exchange((path, told))[0]
         cause = told[0].cause if told else "unknown"
 
-        if audit and spared:
+        if usual:
             self._learn_from_step()
         elif finite:
             with self.log.surviving(UNJUDGED):
                 self._learn_from_spike(case, culprit=culprit, searched=searched, action=action, overdue=overdue)
         state.withholding.note(finite=finite, withheld=action == "skipped", searched=searched, culprit=culprit)
-        self._count(case, searched=searched)
+        self._count(case, searched=searched, usual=usual)
         if spike := cause != "ordinary":
             state.spikes += 1
             state.diagnosis.note_spike(self.step.global_step, told[0] if told and searched else None)
@@ -144,18 +149,18 @@ class StepHandler:
                 )
                 self.batch.alerts.append(Alert("level_moved", message))
 
-    def _count(self, case: Investigation, *, searched: bool) -> None:
+    def _count(self, case: Investigation, *, searched: bool, usual: bool) -> None:
         self.batch.counts.update(
             probes=case.probes,
             replay_passes=case.replay_passes + case.remedy_passes,
             sweep_passes=case.sweep_passes,
-            culprits=len(case.finding.culprits),
+            culprits=0 if usual else len(case.finding.culprits),
             backed_off=int(not searched),
         )
         if case.evidence.profile is not None:
             self.state.diagnosis.note_profile(case.evidence.profile)
         if searched:
-            self.state.time_budget.charge(self._seconds())
+            self.state.time_budget.charge(self._seconds(), counts=not usual)
             self.batch.search_seconds += self._seconds()
 
     def _profile(self, *, charged: bool) -> None:
@@ -194,9 +199,9 @@ class StepHandler:
         remedy: Remedy,
         replacing: Path | None = None,
         *,
-        is_ordinary: bool = False,
+        excused: tuple[str, ...] = (),
     ) -> tuple[RecordWithTexts | None, Path | None]:
-        """A step `is_ordinary` if it is no spike by the run's own standard. Its search may still find a cause."""
+        """For a step that is no spike by the run's own standard, the `excused` causes become `ordinary`."""
         record = path = None
         if self._writes:
             with self.log.surviving("could not describe a spike"):
@@ -204,10 +209,11 @@ class StepHandler:
                 record = builder.build(case, self.step, self.state.healthy_layers())
                 record.norm_threshold, record.threshold = defined(limits.norm), defined(limits.tau)
                 record.remedy, record.seconds = remedy, self._seconds()
-                if is_ordinary and record.cause == "unknown":
-                    builder.give_cause(
-                        record, ordinary(case.norm, limits.norm, audited=case.finding.reason != "ordinary")
-                    )
+                if record.cause in excused:
+                    audited = case.finding.reason != "ordinary" and not case.finding.explained
+                    holders: list[Record | Blamed] = [record, *record.blamed]
+                    for holder in holders:
+                        builder.give_cause(holder, ordinary(case.norm, limits.norm, audited=audited))
                 else:
                     builder.defer_to_run(record, self.state.diagnosis.standing_cause())
                 with self.log.surviving(f"could not write to {self.folder.path}"):

@@ -77,7 +77,7 @@ class Investigator:
         self._fresh = fresh
         self._prober: ModelProber | None = None
 
-    def search(self, limit: float, tau: float) -> Investigation:
+    def search(self, limit: float, tau: float, *, may_drop: bool) -> Investigation:
         settings, search = self._settings, None
         try:
             with self._probing() as (prober, census, tables, routing):
@@ -103,7 +103,7 @@ class Investigator:
                     saved=gather_rows(evidence, finding, tables, self._ranks, self._loss_scale, self._log),
                     replay_passes=search.passes["replay"],
                 )
-                if settings.on_spike == "drop" and finding.explained:
+                if may_drop and settings.on_spike == "drop" and finding.explained:
                     result = _drop(result, search)
         except _NoMemory as error:
             self._log.once_for_all("there is no memory for a search", error)
