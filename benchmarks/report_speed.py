@@ -30,6 +30,7 @@ from report import made_up
 SIZES = {"usual": (500, 10_000), "tenfold": (5_000, 100_000)}
 """Records, and lines of the health log."""
 _TOKENS, _VOCABULARY, _PROFILE_EVERY = 1_000, 20_000, 100
+_SETTLING_SECONDS = 5  # The browser goes on setting a new tab up after it has handed it over.
 
 
 def varied(value: Any, draw: random.Random) -> Any:
@@ -73,10 +74,11 @@ def write_run(folder: Path, spikes: int, steps: int, culprits: int) -> None:
             print(json.dumps(line | {"metrics": varied(metrics, draw), "conclusion": conclusion}), file=log)
 
 
-def timed(label: str, work: Callable[[], object], repeats: int) -> None:
+def timed(label: str, work: Callable[[], object], repeats: int, prepare: Callable[[], None] = lambda: None) -> None:
     """The time on the clock, and the CPU time of all the processes that it took, which a busy machine changes less."""
     clock, cpu = [], []
     for _ in range(repeats):
+        prepare()
         start, before = time.perf_counter(), cpu_seconds()
         work()
         clock.append(time.perf_counter() - start)
@@ -107,10 +109,17 @@ def measure(folder: Path, repeats: int) -> None:
     timed("report", lambda: gradloc("report", folder, "--output", report), repeats)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page()
+        context = browser.new_context()
+        page = context.new_page()
+
+        def new_tab() -> None:
+            """A tab that has opened the page before keeps its compiled scripts, and a reader's does not."""
+            nonlocal page
+            page.close()
+            page = context.new_page()
+            time.sleep(_SETTLING_SECONDS)
 
         def open_page() -> None:
-            page.goto("about:blank")
             page.goto(report.as_uri())
             page.wait_for_selector("body[data-ready] mark.focus")
 
@@ -120,7 +129,7 @@ def measure(folder: Path, repeats: int) -> None:
             expect(page.locator(".source")).not_to_have_text(before)
             page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
 
-        timed("open the page in Chromium", open_page, repeats)
+        timed("open the page in Chromium", open_page, repeats, new_tab)
         timed("open another spike", open_next, repeats)
         browser.close()
     print(f"  {'size of the page':<32}{report.stat().st_size / 1e6:6.1f} MB")
