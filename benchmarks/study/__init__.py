@@ -1,1 +1,1 @@
-"""Small real GRPO runs that measure the remedies and the warnings. docs/study.md describes them."""
+"""Small real GRPO runs, healthy and mistaken, on which GradLoc is judged. docs/study.md describes them."""

@@ -39,6 +39,12 @@ def test_nonfinite_norms_are_spikes_from_the_first_step(tmp_path, value):
     assert toy.step(weight=value).spike and toy.metrics["gradloc/nonfinite"] == 1
 
 
+def test_a_run_whose_nans_are_dropped_is_still_training(tmp_path):
+    toy = Toy(tmp_path, always_search=10)
+    assert all(each.spike and each.apply for each in toy.run(6, weight=math.nan))
+    assert (toy.conclusion()["state"], toy.conclusion()["cause"]) == ("at_risk", "nonfinite")
+
+
 @pytest.mark.parametrize("kind", ["gain", "advantage", "amplify", "corrupt"])
 def test_a_tenfold_spike_is_caught_while_the_level_drifts_and_batches_vary(tmp_path, kind):
     toy, draw = Toy(tmp_path, bisect_budget_steps=0, on_spike="skip"), random.Random(0)

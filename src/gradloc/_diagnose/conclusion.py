@@ -124,7 +124,7 @@ class RunDiagnosis:
         if (reward := metrics.get("health/reward")) is not None and any(step.epoch == 0 for step in line.steps):
             self._reward.add(line.global_step, reward, metrics.get("health/reward_std"))
         bad = [step for step in line.steps if not math.isfinite(step.grad_norm or 0)]
-        lost = [step for step in line.steps if step.action == "skipped" or step in bad]
+        lost = [step for step in line.steps if step.action == "skipped" or (step in bad and step.action != "dropped")]
         self._history.add("lost_share", len(lost) / len(line.steps) if line.steps else None)
         totals = self._totals
         totals["first_step"] = totals["first_step"] if totals["steps"] else line.global_step
