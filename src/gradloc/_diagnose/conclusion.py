@@ -158,8 +158,10 @@ class RunDiagnosis:
         leading = min(ordered, key=lambda each: each.cause == "unknown", default=None)
         if leading is None or leading in found:
             return leading
-        count = f"{leading.count} spikes since step {leading.since} had this cause. The latest" * (leading.count > 1)
-        return replace(leading, explanation=f"{count or f'The spike at step {leading.until}'}: {leading.explanation}")
+        head = f"The spike at step {leading.until}"
+        if leading.count > 1:
+            head = f"There have been {leading.count} spikes since step {leading.since}. The last that was searched"
+        return replace(leading, explanation=f"{head}: {leading.explanation}")
 
     def _conclude(self) -> Conclusion:
         reward, totals, symptom = self._reward, self._totals, self._leading()

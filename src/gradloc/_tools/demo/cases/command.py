@@ -66,5 +66,6 @@ def run_case(name: str, dump: Path, overrides: Sequence[str], console: Console, 
             run_on_ranks(recipe.ranks, train, _TIMEOUT_SECONDS)
         except RuntimeError as error:
             raise DemoError(f"the run ended early, as {error}") from None
-    console.print(printable(f"\n$ gradloc explain {shlex.quote(str(dump))}"))
+    console.print()
+    console.print(printable(f"$ gradloc explain {shlex.quote(str(dump))}"))
     return explain.main([str(dump)])
