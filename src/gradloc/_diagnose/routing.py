@@ -17,6 +17,8 @@ from gradloc._record import Expert
 LEAST_GAP = math.log(2)
 """Where the trainer's log-prob is closer than this to the rollout's, the routes have nothing to explain."""
 
+# A few flipped routes make most of a step's gap, so its share swings between 0 and 1. This many steps are pooled.
+_POOLED = 20
 # These say that two log-probs of one token disagree, and not why.
 _DISAGREEMENTS = ("token_mismatch", "sequence_mismatch", "ratio_explosion")
 
@@ -53,8 +55,10 @@ def _where(observed: Observed) -> str:
 
 def behind_gap(history: History, gap: str, host: Host) -> Cause | None:
     """For a run whose `gap` to the rollout is already known to be trouble, and is described in that sentence."""
-    explained, share = (history.level(f"routing/{name}", 5) for name in ("share_of_gap", "differing_share"))
-    if not explained > 0.5:
+    parts = history.recent("routing/share_of_gap", _POOLED)
+    steps = list(zip(parts[::-1], history.recent("pipeline/gap", _POOLED)[::-1], strict=False))
+    squared, share = sum(size**2 for _, size in steps), history.level("routing/differing_share", 5)
+    if not (squared and share > 0 and (explained := sum(part * size**2 for part, size in steps) / squared) > 0.5):
         return None
     first = median(history.first("routing/differing_share") or [0])
     return _routing_mismatch(
