@@ -6,6 +6,7 @@
 # make test-megatron   run only those on Megatron             [PYTEST_ARGS=...]
 # make bench    measure passes, time, memory and answers       [PART=name]
 # make study    judge GradLoc on healthy and on mistaken runs  [PART=name]
+# make study PART=moe   train a small mixture of experts on low-precision rollouts
 # make lint     run ruff, mypy, import-linter and shellcheck
 
 # The pins need Python 3.11 or 3.12.
@@ -95,9 +96,14 @@ test-oldest-trl: build/trl-$(OLDEST_TRL)/.installed $(HOSTS_VENV)/.installed
 bench: setup
 	$(BIN)/python -m benchmarks.bench $(PART)
 
+ifeq ($(PART),moe)
+study: setup
+	$(BIN)/python -m benchmarks.moe
+else
 study: setup $(HOSTS_VENV)/.installed
 	$(BIN)/python -m benchmarks.study $(addprefix --part ,$(PART)) >/dev/null
 	$(HOSTS_VENV)/bin/python -m benchmarks.study $(addprefix --part ,$(PART))
+endif
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -34,6 +34,11 @@ class Task(ABC):
         """A fresh copy of the warm start."""
         return copy.deepcopy(_warm_start(self.name))
 
+    def untrained(self, layers: int = 2) -> LlamaForCausalLM:
+        sizes = {"hidden_size": self.hidden_size, "intermediate_size": 2 * self.hidden_size, "vocab_size": VOCABULARY}
+        options = {"num_attention_heads": 2, "initializer_range": 0.1, "tie_word_embeddings": False}
+        return LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **sizes, **options))
+
     @abstractmethod
     def prompts(self, count: int, generator: Generator) -> Tensor: ...
 
@@ -138,12 +143,7 @@ def _ready_mask(_: nn.Module, __: Any, inputs: dict[str, Any]) -> None:
 def _warm_start(name: str) -> LlamaForCausalLM:
     task, generator = TASKS[name], Generator().manual_seed(0)
     torch.manual_seed(0)
-    sizes = {"hidden_size": task.hidden_size, "intermediate_size": 2 * task.hidden_size, "num_hidden_layers": 2}
-    model = LlamaForCausalLM(
-        LlamaConfig(
-            vocab_size=VOCABULARY, num_attention_heads=2, initializer_range=0.1, tie_word_embeddings=False, **sizes
-        )
-    )
+    model = task.untrained()
     model.model.register_forward_pre_hook(_ready_mask, with_kwargs=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, weight_decay=0.0, foreach=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, task.warm_steps)
