@@ -1,5 +1,7 @@
 """The conclusion on made-up health logs, for shapes of runs that take long to train."""
 
+import pytest
+
 from gradloc import Settings
 from gradloc._diagnose.advice import Host
 from gradloc._diagnose.conclusion import RunDiagnosis
@@ -49,3 +51,25 @@ def test_a_temperature_gap_that_happens_to_grow_is_not_taken_for_a_stale_engine(
 
     assert causes([0.1, 0.16, 0.32, 0.26, 0.1, 0.16, 0.32, 0.2], 0.98) == {"temperature_mismatch"}
     assert causes([0.1, 0.16, 0.32, 0.4, 0.5], 0.4) == {"stale_rollout"}
+
+
+@pytest.mark.parametrize(
+    ("gaps", "bends"),
+    [
+        ([0.45, 0.4, 0.5, 0.3, 0.2, 0.25, 0.3, 0.2, 0.45, 0.7, 1.0, 0.3, 0.25], [0.1] * 13),
+        ([1e-6] * 10 + [0.2] * 3, [0.0] * 10 + [0.98] * 3),
+    ],
+    ids=["a coarse engine's swings", "a sudden temperature"],
+)
+def test_an_engine_is_stale_only_if_it_agreed_and_then_drifted(gaps, bends):
+    steps = [
+        (0.5, {"pipeline/gap": gap, "pipeline/gap_bend": bend, "pipeline/gap_with_advantage": 0.1})
+        for gap, bend in zip(gaps, bends, strict=True)
+    ]
+    assert "stale_rollout" not in {each.cause for each in conclusions(steps)}
+
+
+def test_an_update_that_leaves_no_advantages_is_still_seen():
+    dead = {"health/advantage_size": 0.0, "health/zero_variance_share": 1.0}
+    steps = [(0.5, {"health/advantage_size": 0.9}), (0.01, {"health/advantage_size": 0.03, "update/estimated_kl": 0.9})]
+    assert conclusions(steps + [(0.0, dead)] * 8, updates=1)[-1].cause == "step_size"

@@ -118,7 +118,7 @@ class RunDiagnosis:
         for name, value in metrics.items():
             if name.startswith(_SERIES):
                 self._history.add(name, value)
-        for name, value in run_causes.moves(metrics, len(line.steps)).items():
+        for name, value in run_causes.moves(metrics, len(line.steps), self._history).items():
             self._history.add(name, value)
         # Where each epoch is a global step of its own, the same rewards come several times.
         if (reward := metrics.get("health/reward")) is not None and any(step.epoch == 0 for step in line.steps):

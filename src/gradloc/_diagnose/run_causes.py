@@ -176,21 +176,17 @@ def temperature_mismatch(run: Run) -> Cause | None:
     )
 
 
-def _lowest_gap(run: Run) -> float:
-    return min([*run.history.first(GAP), *run.history.recent(GAP, 50)], default=0.0)
-
-
 def stale_rollout(run: Run) -> Cause | None:
-    gaps, lowest = run.history.last(GAP, 3), _lowest_gap(run)
-    if not gaps or gaps[-1] < max(_SAME, 3 * lowest):
-        return None
-    bend = abs(run.history.level("pipeline/gap_bend", 3))
-    if "stale_rollout" not in run.held and bend > _BENT:
+    """Only an engine that has agreed with the trainer can be seen to fall behind. A noisy one's gap swings as much."""
+    gaps, history = run.history.last(GAP, 3), run.history
+    lowest = min([*history.first(GAP), *(gap for gap in history.recent(GAP, 50) if gap < _SAME)], default=math.inf)
+    if not gaps or lowest > _SAME_IN_16_BITS or median(gaps) < max(_SAME, 3 * lowest):
         return None
     # It starts from nothing and grows with each update; or it grows slowly, and the trainer prefers the better rows.
     quick = _growing(gaps) and gaps[0] > 1.5 * lowest and gaps[1] > gaps[2] / 4
-    slow = run.history.level("pipeline/gap_with_advantage", 8) > 0.08
-    if not (quick or "stale_rollout" in run.held or (slow and gaps[-1] > 2 * min(run.history.recent(GAP, 50)[-20:]))):
+    slow = history.level("pipeline/gap_with_advantage", 8) > 0.08 and gaps[-1] > 2 * min(history.recent(GAP, 20))
+    bent = abs(history.level("pipeline/gap_bend", 3)) > _BENT
+    if not ("stale_rollout" in run.held or ((quick or slow) and not bent)):
         return None
     return Cause(
         "stale_rollout",
@@ -256,7 +252,7 @@ def entropy_bonus(run: Run) -> Cause | None:
     )
 
 
-def moves(metrics: Mapping[str, float | None], updates: int) -> dict[str, float]:
+def moves(metrics: Mapping[str, float | None], updates: int, history: History) -> dict[str, float]:
     """The KL divergence by which one global step's updates moved the policy: as measured, and as estimated."""
     found = {}
     if (shift := metrics.get("update/policy_shift")) is not None:
@@ -266,7 +262,8 @@ def moves(metrics: Mapping[str, float | None], updates: int) -> dict[str, float]
         found[MEASURED] = max(shift**2 - noise**2, 0) / 2 * (updates / max(updates - 1, 1)) ** 2
     if (estimate := metrics.get("update/estimated_kl")) is not None:
         # It sees only the tokens that have an advantage. Where those are few, they are the ones that moved most.
-        found[ESTIMATED] = estimate * min(metrics.get("health/advantage_size") or 1, 1)
+        # The batch before counts too, since one wild update can leave the next batch with no advantages.
+        found[ESTIMATED] = estimate * min(max(history.recent("health/advantage_size", 2), default=0) or 1, 1)
     return found
 
 
