@@ -73,3 +73,9 @@ def test_an_update_that_leaves_no_advantages_is_still_seen():
     dead = {"health/advantage_size": 0.0, "health/zero_variance_share": 1.0}
     steps = [(0.5, {"health/advantage_size": 0.9}), (0.01, {"health/advantage_size": 0.03, "update/estimated_kl": 0.9})]
     assert conclusions(steps + [(0.0, dead)] * 8, updates=1)[-1].cause == "step_size"
+
+
+@pytest.mark.parametrize(("ratio", "named"), [(0.05, True), (0.55, False)])
+def test_log_probs_are_misaligned_only_if_a_shift_removes_the_gap(ratio, named):
+    last = conclusions([(0.5, {"pipeline/gap": 3.0, "pipeline/gap_when_shifted": ratio})] * 6)[-1]
+    assert last.state == "at_risk" and (last.cause == "misaligned_log_probs") == named

@@ -125,7 +125,8 @@ class RunDiagnosis:
             self._reward.add(line.global_step, reward, metrics.get("health/reward_std"))
         bad = [step for step in line.steps if not math.isfinite(step.grad_norm or 0)]
         lost = [step for step in line.steps if step.action == "skipped" or (step in bad and step.action != "dropped")]
-        self._history.add("lost_share", len(lost) / len(line.steps) if line.steps else None)
+        for name, steps in {"lost_share": lost, "nonfinite_share": bad}.items():
+            self._history.add(name, len(steps) / len(line.steps) if line.steps else None)
         totals = self._totals
         totals["first_step"] = totals["first_step"] if totals["steps"] else line.global_step
         for name, count in {"steps": 1, "updates": len(line.steps), "nonfinite": len(bad)}.items():
@@ -143,12 +144,10 @@ class RunDiagnosis:
 
     def _leading(self) -> Symptom | None:
         """Values that are not finite come first, then the tests in their order, then spikes that recur."""
-        lost = self._history.recent("lost_share", 3)
+        keeps_on = min(self._history.recent("nonfinite_share", 3), default=0) > 0.4
         spikes = sorted(self._spikes.values(), key=lambda each: (each.cause == "unknown", -each.count))
         lasting = [each for each in spikes if each.cause in _LASTING_CAUSES]
-        recurring = [
-            each for each in spikes if each.count >= _RECURS or (each.cause == "nonfinite" and min(lost) > 0.4)
-        ]
+        recurring = [each for each in spikes if each.count >= _RECURS or (each.cause == "nonfinite" and keeps_on)]
         found = [self._symptoms[test.__name__] for test in TESTS if test.__name__ in self._symptoms]
         if self._reward.fall is not None:  # what began long after the fall did not cause it
             fall = self._reward.fall[0]

@@ -101,7 +101,8 @@ def pass_mismatch(run: Run) -> Cause | None:
 
 
 def misaligned_log_probs(run: Run) -> Cause | None:
-    ratio, gap = run.twice("pipeline/gap_when_shifted", lambda ratio: ratio < 0.7), run.history.level(GAP, 1)
+    # The shift must remove nine tenths of the squared gap. Any wide gap can shrink a little by chance.
+    ratio, gap = run.twice("pipeline/gap_when_shifted", lambda ratio: ratio**2 < 0.1), run.history.level(GAP, 1)
     if ratio is None or not gap > _SAME:
         return None
     return Cause(
