@@ -1,4 +1,4 @@
-"""The causes of a spike. Each is a test on evidence, its sentence and its advice. The first that holds is the cause."""
+"""The causes of what a spike blames. Each is a test on evidence, a sentence and advice. The first that holds wins."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,14 +13,12 @@ from gradloc._diagnose.shared_causes import (
     TOO_FAR,
     entropy_bonus,
     lower_auxiliary_loss,
-    one_rank,
     padding,
     step_size,
     unsampled_tokens,
 )
-from gradloc._diagnose.wording import number, percent, term_share, where_it_lies
+from gradloc._diagnose.wording import number
 from gradloc._record import Culprit, Factor, Input
-from gradloc._search.run import Finding
 
 _FACTORS = ("advantage", "policy_ratio", "importance_weight", "aggregation_weight", "kl_or_entropy", "jacobian")
 # A factor is a cause only from this multiple of the typical value up; so is a layer, against the calmest layers.
@@ -156,10 +154,10 @@ def _kl_term(case: Case) -> Cause | None:
     gap, usual = case.observed.values.get("reference_gap", 0), case.evidence.typical.get("reference_gap", 0)
     if case.top != "kl_or_entropy" or not gap > min(1, _LARGE * usual):
         return None
-    return Cause("kl_term", f"The KL term gives it a coefficient of {case.size}.", _less_kl(case.host))
+    return Cause("kl_term", f"The KL term gives it a coefficient of {case.size}.", less_kl(case.host))
 
 
-def _less_kl(host: Host) -> tuple[Option, ...]:
+def less_kl(host: Host) -> tuple[Option, ...]:
     clamp = [Option("Use a clamped KL estimator.", "clamp_kl")] if "clamp_kl" in host.SWITCHES else []
     return *clamp, lower(host, "kl_coefficient", 10, "Lower the KL coefficient.")
 
@@ -175,10 +173,10 @@ def _ratio_explosion(case: Case) -> Cause | None:
 
 
 def _step_size(case: Case) -> Cause | None:
-    return _moved_too_far(case.evidence, case.host) if case.top in (None, "advantage", "jacobian") else None
+    return moved_too_far(case.evidence, case.host) if case.top in (None, "advantage", "jacobian") else None
 
 
-def _moved_too_far(evidence: Evidence, host: Host) -> Cause | None:
+def moved_too_far(evidence: Evidence, host: Host) -> Cause | None:
     if not evidence.policy_kl > 1.5 * TOO_FAR:  # one batch varies more than a run does
         return None
     return step_size(
@@ -263,89 +261,3 @@ _TESTS: tuple[Callable[[Case], Cause | None], ...] = (
     *(_nonfinite, _input, _advantage_outlier, _aggregation_weight, _other_term, _kl_term, _ratio_explosion),
     *(_unsampled, _token_mismatch, _sequence_mismatch, _step_size, _layer_explosion, _unknown),
 )
-
-
-def cause_of_whole(finding: Finding, evidence: Evidence, norm: float, host: Host) -> Cause:
-    """For a spike for which nothing is blamed."""
-    profile = evidence.profile
-    if finding.faulty_rank is not None:
-        return one_rank(
-            finding.faulty_rank,
-            f"On rank {finding.faulty_rank}, the backward pass makes far more of each row than on the others, and "
-            "more than the forward passes account for. It does so for different rows, so the data is not the reason.",
-        )
-    if (
-        not math.isfinite(norm)
-        and finding.reason in (None, "budget", "backed_off")
-        and (evidence.not_finite or finding.first_bad)
-    ):
-        first = min(finding.first_bad.values(), key=str, default=None)
-        first_bad = None if first is None else (first.layer, first.direction)
-        return nonfinite_cause(evidence.not_finite, first_bad, evidence, host, droppable=False)
-    if finding.reason is not None:
-        return _unattributed(finding.reason, host)
-    if not math.isfinite(norm):
-        return nonfinite_cause(None, None, evidence, host, droppable=False)
-    if evidence.padding_signal > 0.5:
-        return padding(f"{percent(evidence.padding_signal)} of the backward signal lies at masked input positions.")
-    lies = where_it_lies(profile)
-    if term_share(profile, "auxiliary") >= 0.5:
-        return lower_auxiliary_loss(lies)
-    if term_share(profile, "entropy") >= 0.5:
-        return entropy_bonus(lies, host)
-    if term_share(profile, "KL") >= 0.5:
-        return Cause("kl_term", lies, _less_kl(host))
-    if cause := _moved_too_far(evidence, host):
-        return cause
-    text = "Look for what changed at this step: the scale of the rewards, the data, or a setting."
-    return Cause("unknown", f"No few tokens or rows explain it. {lies}".strip(), (Option(text),))
-
-
-def ordinary(norm: float, limit: float, *, audited: bool) -> Cause:
-    sentence = (
-        f"Its norm is {number(norm / limit)} times the learnt limit, but its advantages, ratios and weights are what "
-        "this run's ordinary steps have. A few tokens often hold much of a healthy gradient."
-    )
-    if audited:
-        sentence = "This run's norms lie far above its clip limit, so one step was searched. Nothing in it is to blame."
-    return Cause("ordinary", sentence, (Option("Nothing. The step was applied unchanged."),))
-
-
-def _unattributed(reason: str, host: Host) -> Cause:
-    settings = host.settings
-    if reason == "not_reproducible":
-        text = (
-            "If the loss has a term that `forward` does not return, return it. Otherwise suspect a device or a "
-            "kernel, and check the nodes' error logs."
-        )
-        skip = Option(f"{text} Until then, skip such steps.", "on_spike", "skip")
-        return Cause(reason, "The same micro-batches, run again, do not give the spike.", (skip, Option(text)))
-    sentence, option = {
-        "not_replayable": (
-            "A micro-batch, run again, is not the recorded pass: it has other tokens or other log-probs.",
-            Option(
-                "Bind `forward` to its own micro-batch with functools.partial. A lambda in a loop sees the last one, "
-                "and so does a buffer that is filled anew for each."
-            ),
-        ),
-        "inconclusive": (
-            "The gradient is not finite whatever is probed, and no row shows why.",
-            Option("Check the weights and the optimizer's state for values that are not finite."),
-        ),
-        "budget": (
-            "The budget ran out before anything could be blamed.",
-            Option("Allow the search more passes.", "bisect_budget_steps", max(4 * settings.bisect_budget_steps, 128)),
-        ),
-        "backed_off": (
-            "It was not searched, to keep searches within their limits of time and disk.",
-            Option("Allow searches more time.", "max_time_share", 1 if settings.max_time_share >= 0.5 else 0.5),
-        ),
-        "ordinary": ("It needed no search.", Option("Nothing.")),
-        "no_memory": ("There was no memory for a search.", Option("Free some memory, as with a smaller micro-batch.")),
-        "interrupted": (
-            "The search began, and has not ended. If the run died here, it most likely ran out of memory in a probe.",
-            Option("If it did, use a smaller micro-batch, or turn probes off.", "bisect_budget_steps", 0),
-        ),
-        "error": ("The search failed; the log has the error.", Option("Please report the error in the log.")),
-    }[reason]
-    return Cause("unknown", sentence, (option, Option("Read the records that were searched.")))

@@ -9,7 +9,7 @@ from gradloc._backends.base import Backend
 from gradloc._detect.trigger import MOST_WITHHELD, Judgement, Limits
 from gradloc._diagnose.advice import Host
 from gradloc._diagnose.conclusion import Symptom
-from gradloc._diagnose.spike_causes import ordinary
+from gradloc._diagnose.whole_causes import ordinary
 from gradloc._diagnose.wording import number
 from gradloc._log import Log
 from gradloc._probe.collectives import Collectives

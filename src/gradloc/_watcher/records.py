@@ -10,7 +10,8 @@ from gradloc._diagnose.cause import Cause
 from gradloc._diagnose.conclusion import Symptom
 from gradloc._diagnose.evidence import Evidence, Observed
 from gradloc._diagnose.routing import naming
-from gradloc._diagnose.spike_causes import Case, cause_of, cause_of_whole, exploding_layers, factors_of
+from gradloc._diagnose.spike_causes import Case, cause_of, exploding_layers, factors_of
+from gradloc._diagnose.whole_causes import cause_of_whole
 from gradloc._diagnose.wording import where_it_lies
 from gradloc._log import Log
 from gradloc._record import (
