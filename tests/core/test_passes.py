@@ -53,7 +53,9 @@ def test_passes_in_bfloat16(ranks, fault, probes, sweeps, replays):
     result = ranks(2, lambda: trial(setup, fault, against_stock=False))[0]
     assert (result.found.verdict, set(result.found.tokens)) == (result.expected.verdict, set(result.expected.tokens))
     assert result.record["probes"] <= probes
-    assert result.record["sweep_passes"] <= 2 * MICRO_BATCHES * sweeps
+    # Nothing predicts the steep tokens' slope, so their one sweep has to try a second, shorter step.
+    tries = 2 if fault is faults.steep_tokens else 1
+    assert result.record["sweeps"] <= sweeps and result.record["sweep_passes"] <= 2 * MICRO_BATCHES * sweeps * tries
     assert result.record["replay_passes"] <= MICRO_BATCHES * replays
 
 
