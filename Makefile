@@ -28,7 +28,8 @@ TORCH := $(shell grep '^torch==' constraints/cpu.txt)
 OLDEST_TRL := $(shell sed -n 's/.*"trl>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 SCRIPTS := .ci/run $(wildcard *.sh)
 
-.PHONY: setup demo test test-main test-hosts test-megatron test-megatron-patched test-megatron-plugin test-oldest-trl bench study lint
+.PHONY: setup demo bench study lint test test-main test-core test-rest test-hosts test-oldest-trl
+.PHONY: test-megatron test-megatron-patched test-megatron-plugin
 
 setup: $(VENV)/.installed $(VENV)/.downloaded
 
@@ -70,10 +71,14 @@ demo: $(or $(DEMO_NEEDS_$(HOST)),setup)
 		$(if $(CASE),--case "$(CASE)") $(ARGS)
 
 # A selection of paths or names in PYTEST_ARGS runs in the first environment alone.
-test: test-main $(if $(filter tests% -k%,$(PYTEST_ARGS)),,test-hosts test-megatron)
+# Otherwise the tests come in parts, longest first, so that `make --jobs=2` keeps two cores busy.
+test: $(if $(filter tests% -k%,$(PYTEST_ARGS)),test-main,test-core test-rest test-hosts test-megatron)
 
-test-main: setup
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+test-core: PATHS := tests/core
+test-rest: PATHS := --ignore=tests/core
+test-main: PATHS :=
+test-main test-core test-rest: setup
+	$(BIN)/python -m pytest $(PATHS) $(PYTEST_ARGS)
 
 test-hosts: $(HOSTS_VENV)/.installed $(if $(filter tests% -k%,$(PYTEST_ARGS)),,test-oldest-trl)
 	$(HOSTS_VENV)/bin/python -m pytest -o testpaths=tests/hosts $(PYTEST_ARGS)
