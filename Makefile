@@ -28,7 +28,7 @@ TORCH := $(shell grep '^torch==' constraints/cpu.txt)
 OLDEST_TRL := $(shell sed -n 's/.*"trl>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 SCRIPTS := .ci/run $(wildcard *.sh)
 
-.PHONY: setup demo bench study lint test test-main test-core test-rest test-hosts test-oldest-trl
+.PHONY: setup demo bench study lint test test-main test-core test-launch test-rest test-hosts test-oldest-trl
 .PHONY: test-megatron test-megatron-patched test-megatron-plugin
 
 setup: $(VENV)/.installed $(VENV)/.downloaded
@@ -71,13 +71,14 @@ demo: $(or $(DEMO_NEEDS_$(HOST)),setup)
 		$(if $(CASE),--case "$(CASE)") $(ARGS)
 
 # A selection of paths or names in PYTEST_ARGS runs in the first environment alone.
-# Otherwise the tests come in parts, longest first, so that `make --jobs=2` keeps two cores busy.
-test: $(if $(filter tests% -k%,$(PYTEST_ARGS)),test-main,test-core test-rest test-hosts test-megatron)
+# Otherwise the tests come in parts, so that `make --jobs=2` keeps two cores busy.
+test: $(if $(filter tests% -k%,$(PYTEST_ARGS)),test-main,test-core test-hosts test-launch test-rest test-megatron)
 
 test-core: PATHS := tests/core
-test-rest: PATHS := --ignore=tests/core
+test-launch: PATHS := tests/launch
+test-rest: PATHS := --ignore=tests/core --ignore=tests/launch
 test-main: PATHS :=
-test-main test-core test-rest: setup
+test-main test-core test-launch test-rest: setup
 	$(BIN)/python -m pytest $(PATHS) $(PYTEST_ARGS)
 
 test-hosts: $(HOSTS_VENV)/.installed $(if $(filter tests% -k%,$(PYTEST_ARGS)),,test-oldest-trl)
