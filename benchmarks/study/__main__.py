@@ -28,8 +28,8 @@ _TIMEOUT = 1800
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
     parser.add_argument("--part", choices=PARTS, action="append", help="run only this part; may be repeated")
-    parser.add_argument("--task", default="sorting", help="sorting, or roads, on which the constants were chosen")
-    parser.add_argument("--seeds", type=int, nargs="*", default=range(30, 35), help="with none, it only prints")
+    parser.add_argument("--task", default="change", help="change, or roads or sorting, which shaped the rules")
+    parser.add_argument("--seeds", type=int, nargs="*", default=range(5), help="with none, it only prints")
     parser.add_argument("--arm", action="append", help="run only this arm; may be repeated")
     parser.add_argument("--runs", type=Path, default=ROOT / "outputs/study", help="where finished runs are kept")
     options = parser.parse_args()
@@ -60,7 +60,7 @@ def _jobs(host, parts, task, seeds):
             )
         if "mistakes" in parts and (host == "verl" or seed in seeds[:2]):
             yield from (
-                arms.Job(arm, task, seed, host) for arm in (arms.CASES if host == "verl" else arms.MISTAKES_ON_TRL)
+                arms.Job(arm, task, seed, host) for arm in (arms.MISTAKES if host == "verl" else arms.MISTAKES_ON_TRL)
             )
     if "pretrained" in parts and host == "verl" and seeds:
         yield from (arms.Job(arm, "sums", 0) for arm in ("one epoch", *arms.MISTAKES_ON_PRETRAINED))

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from gradloc._tools.demo.cases.mistakes import CASES, LATE_START
+from gradloc._tools.demo.cases.mistakes import CASES, LATE_START, Case
 from gradloc._tools.demo.cases.recipe import Recipe
 
 ACTOR = "actor_rollout_ref.actor"
@@ -18,12 +18,25 @@ class ColdStart(Recipe):
         return super().rewards(rollout) if self.step > 20 else torch.full((len(rollout.mask),), 0.1)
 
 
+class MildBonus(Recipe):
+    """An entropy coefficient that is somewhat smaller than the advantages."""
+
+    def config(self):
+        return [f"{ACTOR}.entropy_coeff=0.75"]
+
+
 HEALTHY = {
     "one epoch": partial(Recipe, steps=60),
     "one mini-batch": partial(Recipe, steps=60, mini_batches=1),
     "four epochs": partial(Recipe, steps=40, epochs=4, rate=0.7),
     "cold start": partial(ColdStart, steps=50),
     "solved, sorted by length": partial(Recipe, steps=70, rate=2, mini_batches=4, sorted_by_length=True),
+}
+# With one update on each batch there is no policy ratio to go by. The further arms give such runs time to fall slowly.
+_ALONE = {"mini_batches": 1, "steps": 60}
+MISTAKES = CASES | {
+    "creeping_rate_alone": Case(partial(Recipe, rate=40, warm_up=80, **_ALONE), "step_size", can_start_late=False),
+    "mild_bonus_alone": Case(partial(MildBonus, **_ALONE), "entropy_bonus", can_start_late=False),
 }
 HEALTHY_ON_TRL = ("one mini-batch", "four epochs", "cold start")
 MISTAKES_ON_TRL = ("high_rate", "entropy_bonus", "top_p", "raw_log_probs", "stale_engine")
@@ -34,7 +47,7 @@ _SHORT = ("padding", "one_rank", "pass_mismatch", "misaligned_log_probs", "unsam
 
 @dataclass(frozen=True)
 class Job:
-    arm: str  # a key of HEALTHY or of CASES
+    arm: str  # a key of HEALTHY or of MISTAKES
     task: str
     seed: int
     host: str = "verl"
@@ -48,14 +61,14 @@ class Job:
 
     def evaluated_steps(self):
         """A run with a mistake is held against the healthy runs after as many steps."""
-        return (8, LATE_START + 7, 40, 50) if self.arm in HEALTHY else (self.recipe().steps,)
+        return (8, LATE_START + 7, 40, 50, 60) if self.arm in HEALTHY else (self.recipe().steps,)
 
     def recipe(self):
         common = {"task": self.task, "seed": self.seed}
         if self.arm in HEALTHY:
             recipe = HEALTHY[self.arm](**common, overrides=[f"{ACTOR}.gradloc.on_spike=drop"])
         else:
-            case = CASES[self.arm]
+            case = MISTAKES[self.arm]
             start = LATE_START if case.can_start_late and self.seed % 2 else 1  # odd seeds begin as healthy runs
             recipe = case.recipe(**common, start=start, overrides=list(self.advice))
             recipe.steps = start + 7 if case.cause in _SHORT else recipe.steps

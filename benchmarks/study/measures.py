@@ -9,7 +9,7 @@ from gradloc._tools.demo.cases.rollout import Sampling, roll_out
 from gradloc._tools.report.explain import conclusion_of
 from gradloc._tools.report.load import load
 
-from .arms import CASES
+from .arms import MISTAKES
 
 FALL = 0.15
 
@@ -17,7 +17,7 @@ FALL = 0.15
 def result(job, folder):
     run, recipe = load(folder), job.recipe()
     steps = [step for line in run.health for step in line.steps]
-    cause = CASES[job.arm].cause if job.arm in CASES else None
+    cause = MISTAKES[job.arm].cause if job.arm in MISTAKES else None
     # On TRL, each epoch is a global step of its own.
     epochs = recipe.epochs if job.host == "trl" else 1
     named = (line.global_step for line in run.health if cause and line.conclusion.cause == cause)

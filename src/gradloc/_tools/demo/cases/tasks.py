@@ -1,4 +1,4 @@
-"""Two tasks with verifiable rewards, and for each a tiny model that a supervised warm start has half taught."""
+"""Three tasks with verifiable rewards, and for each a tiny model that a supervised warm start has half taught."""
 
 import copy
 import functools
@@ -124,7 +124,48 @@ class Sorting(Task):
         return ordered.scatter(1, (symbols != PAD).sum(dim=1, keepdim=True), END)
 
 
-TASKS: dict[str, Task] = {task.name: task for task in (Roads(), Sorting())}
+class Change(Task):
+    """A prompt names up to two coins that have run out, and an amount. The response must pay just that, and then end.
+
+    Many responses are right, short and long, and each needs a running sum. The teacher often takes a coin blindly.
+    """
+
+    name, width, hidden_size, warm_steps, learning_rate = "change", 8, 32, 900, 5e-4
+    _COINS, _LEAST, _MOST = 5, 4, 9
+    _VALUES = torch.arange(1, _COINS + 1)
+    _AMOUNT = _FIRST + _COINS
+
+    def prompts(self, count: int, generator: Generator) -> Tensor:
+        # The smallest coin never runs out, so every amount can be paid.
+        lacking = _FIRST + 1 + torch.rand(count, self._COINS - 1, generator=generator).argsort(-1)[:, :2]
+        padding = torch.arange(2) < torch.randint(3, (count, 1), generator=generator)
+        amounts = torch.randint(self._LEAST, self._MOST + 1, (count, 1), generator=generator)
+        return torch.cat([lacking.masked_fill(padding, PAD), self._AMOUNT + amounts], dim=1)
+
+    def longest(self, prompts: Tensor) -> Tensor:
+        return torch.full((len(prompts),), self.width)
+
+    def reward(self, prompts: Tensor, responses: Tensor) -> Tensor:
+        paying = (responses == END).cumsum(dim=1) == 0
+        coins = (responses[..., None] == self._VALUES + _FIRST - 1) & self._at_hand(prompts)[:, None]
+        exact = (coins * self._VALUES * paying[..., None]).sum(dim=(1, 2)) == prompts[:, -1] - self._AMOUNT
+        return (exact & (coins.any(dim=2) == paying).all(dim=1) & ~paying[:, -1]).float()
+
+    def demonstrate(self, prompts: Tensor, generator: Generator) -> Tensor:
+        owed, at_hand, tokens = prompts[:, -1:] - self._AMOUNT, self._at_hand(prompts), []
+        for _ in range(self.width):
+            blind = (torch.rand(owed.shape, generator=generator) < 0.4) | (owed <= 0)
+            coin = torch.multinomial(((at_hand & (owed >= self._VALUES)) | blind).float(), 1, generator=generator)
+            tokens.append(torch.where(owed > 0, _FIRST + coin, END))
+            owed = owed - self._VALUES[coin]
+        responses = torch.cat(tokens, dim=1)
+        return responses.masked_fill((responses == END).cumsum(dim=1) > 1, PAD)
+
+    def _at_hand(self, prompts: Tensor) -> Tensor:
+        return (prompts[:, -3:-1, None] != self._VALUES + _FIRST - 1).all(dim=1)
+
+
+TASKS: dict[str, Task] = {task.name: task for task in (Roads(), Sorting(), Change())}
 
 
 def positions(attention_mask: Tensor) -> Tensor:
