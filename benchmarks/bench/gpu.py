@@ -7,7 +7,7 @@ from statistics import median
 
 import torch
 from support import faults
-from support.actor import Setup
+from support.actor import Setup, device
 from support.case import Case
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
@@ -27,8 +27,8 @@ _SHAPE, _BATCH = (
 class _QwenCase(Case):
     def model(self):
         config = Qwen2Config(**dict(zip(_SIZES, _SHAPE, strict=True)), num_key_value_heads=2, tie_word_embeddings=True)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.setup.seed)
+        with torch.random.fork_rng(), device():
+            torch.manual_seed(self.setup.seed)
             return Qwen2ForCausalLM(config)
 
 

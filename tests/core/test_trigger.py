@@ -55,6 +55,28 @@ def test_a_tenfold_spike_is_caught_while_the_level_drifts_and_batches_vary(tmp_p
         assert not toy.step(**usual | {kind: 10 * usual.get(kind, 1)}).apply
 
 
+@pytest.mark.parametrize("kind", ["advantage", "amplify", "corrupt"])
+def test_a_tenfold_spike_is_caught_and_nothing_else_where_steep_tokens_make_the_norm_vary_widely(tmp_path, kind):
+    toy, draw = Toy(tmp_path, on_spike="skip"), random.Random(0)
+
+    def step(**fault):
+        gain = torch.full((ROWS, 2, 1), 1.0)
+        gain[draw.randrange(ROWS), 1] = 40 * draw.random() ** 2
+        return toy.step(width=2, gain=gain, **fault)
+
+    healthy = [step() for _ in range(40)]
+    assert untouched(healthy) and max(each.grad_norm for each in healthy) > 5 * min(each.grad_norm for each in healthy)
+    for _ in range(10):
+        assert not step(**{kind: 10}).apply and untouched([step(), step()])
+
+
+def test_a_last_layer_that_varies_by_nature_is_no_witness(tmp_path):
+    toy, draw = Toy(tmp_path, on_spike="skip", bisect_budget_steps=0), random.Random(0)
+    sizes = [math.exp(draw.gauss(-2, 1)) for _ in range(100)]
+    toy.model[2].bias.register_hook(lambda grad: grad * sizes[toy.global_step - 1])
+    assert untouched([toy.step(gain=draw.choice([1, 1, 2.5])) for _ in sizes])
+
+
 def test_culprits_do_not_raise_the_threshold(tmp_path):
     toy = warmed_up(tmp_path, always_search=100)
     before = toy.metrics["gradloc/norm_threshold"]
@@ -84,12 +106,13 @@ def test_steps_with_nothing_to_learn_teach_the_threshold_nothing(tmp_path, noise
     [{}, {"on_spike": "skip"}, {"always_search": 0, "max_time_share": 1e-9}, {"bisect_budget_steps": 0}],
     ids=str,
 )
-def test_a_lasting_jump_becomes_the_new_level_and_is_announced(tmp_path, settings):
+@pytest.mark.parametrize("kind", ["gain", "amplify"])
+def test_a_lasting_jump_becomes_the_new_level_and_is_announced(tmp_path, settings, kind):
     toy = warmed_up(tmp_path, **settings)
-    outcomes = toy.run(25, gain=10)
+    outcomes = [*toy.run(10, **{kind: 10}), *toy.run(15, **{"gain": 2.5, kind: 25 if kind == "gain" else 10})]
     assert 1 <= longest_loss(outcomes) <= 5 and untouched(outcomes[6:])
     assert [rule for _, rule in toy.warnings()].count("level_moved") == 1
-    assert toy.step(gain=100).spike
+    assert toy.step(gain=250).spike
 
 
 def test_a_pinned_threshold_holds_and_the_warning_is_repeated_ever_more_rarely(tmp_path):
@@ -130,7 +153,7 @@ def test_where_the_signal_cannot_tell_a_search_parts_a_steep_token_from_a_steep_
     def outcome(folder, steep):
         toy = warmed_up(tmp_path / folder, on_spike=on_spike)
         usual = toy.step().grad_norm
-        found = toy.step(head_gain=steep)
+        found = toy.step(inner_gain=steep)
         assert 5.5 < found.grad_norm / usual < 8
         return found, toy.records()[-1]
 

@@ -74,8 +74,8 @@ class Case:
         for rows in torch.arange(len(batch["input_ids"])).split(8):
             inputs = {name: batch[name][rows].to(device()) for name in ("input_ids", "attention_mask", "position_ids")}
             with torch.no_grad():
-                logits = model(**inputs, use_cache=False).logits[:, prompt - 1 : -1].cpu()
-            scores.append(logits.log_softmax(dim=-1).gather(-1, batch["responses"][rows, :, None])[..., 0])
+                logits = model(**inputs, use_cache=False).logits[:, prompt - 1 : -1]
+            scores.append(logits.log_softmax(dim=-1).gather(-1, inputs["input_ids"][:, prompt:, None])[..., 0].cpu())
         batch["old_log_probs"] = torch.cat(scores)
         batch["ref_log_prob"] = batch["old_log_probs"] - self._noise
         batch["rollout_log_probs"] = batch["old_log_probs"] + self._noise

@@ -1,4 +1,4 @@
-"""A policy of two small layers in a plain loop, for tests that need hundreds of steps. It samples its own tokens."""
+"""A policy of three small layers in a plain loop, for tests that need hundreds of steps. It samples its own tokens."""
 
 import json
 from functools import partial
@@ -11,12 +11,21 @@ import gradloc
 VOCABULARY, ROWS = 24, 16
 
 
+class Offset(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(VOCABULARY))
+
+    def forward(self, logits):
+        return logits + self.bias
+
+
 class Toy:
     """The weights never change, so every change of the gradient's level is the test's own."""
 
     def __init__(self, folder, *, scaler=None, **settings):
         torch.manual_seed(0)
-        self.model = nn.Sequential(nn.Embedding(VOCABULARY, 16), nn.Linear(16, VOCABULARY))
+        self.model = nn.Sequential(nn.Embedding(VOCABULARY, 16), nn.Linear(16, VOCABULARY), Offset())
         self.embedded = self.model[0].weight.detach().clone()
         self.folder, self.scaler, self.global_step = folder, scaler, 0
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0)
@@ -34,11 +43,11 @@ class Toy:
         self.metrics = self.watcher.finish_batch()
         return outcomes[0]
 
-    def _update(self, epoch, *, gain, advantage=1.0, width=12, weight=1.0, amplify=1.0, corrupt=1.0, head_gain=1):
+    def _update(self, epoch, *, gain, advantage=1.0, width=12, weight=1.0, amplify=1.0, corrupt=1.0, inner_gain=1):
         """
         Args:
-            gain: makes the model steeper, with the same outputs.
-            head_gain: the same for the last layer's weights alone, which the backward signal does not show.
+            gain: makes the model steeper below its last layer, with the same outputs.
+            inner_gain: the same for the middle layer's weights alone, which the backward signal does not show.
             advantage: the size of all advantages.
             weight: one token's importance weight.
             amplify, corrupt: factors on the backward signal, and on the finished gradient.
@@ -60,7 +69,7 @@ class Toy:
         )
         with torch.no_grad():
             anchor = self.model(ids[:, :-1])
-        log_probs = self.watcher.record(partial(self._log_probs, ids, anchor, gain, head_gain, amplify), batch)
+        log_probs = self.watcher.record(partial(self._log_probs, ids, anchor, gain, inner_gain, amplify), batch)
         loss = -(batch.weights * advantages * importance * log_probs).sum()
         (self.scaler.scale(loss) if self.scaler else loss).backward()
         for parameter in self.model.parameters():
@@ -72,9 +81,9 @@ class Toy:
         self.optimizer.zero_grad()
         return outcome
 
-    def _log_probs(self, ids, anchor, gain, head_gain, amplify):
-        logits = anchor + gain * (self.model(ids[:, :-1]) - anchor)
-        logits = logits + (head_gain - 1) * (self.model[1](self.embedded[ids[:, :-1]]) - anchor)
+    def _log_probs(self, ids, anchor, gain, inner_gain, amplify):
+        logits = anchor + gain * (self.model[:2](ids[:, :-1]) - anchor)
+        logits = self.model[2](logits + (inner_gain - 1) * (self.model[1](self.embedded[ids[:, :-1]]) - anchor))
         if logits.requires_grad:
             logits.register_hook(lambda grad: grad * amplify)
         return logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]

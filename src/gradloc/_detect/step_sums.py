@@ -42,6 +42,7 @@ class StepSums:
     rows: float
     signal_sq: float  # s^2, over input positions
     signal_root: float  # s^(1/2)
+    last_layer_sq: float  # the squared norm of the last layer's gradient
 
     @property
     def scales(self) -> tuple[float, float]:
@@ -58,6 +59,20 @@ class StepSums:
         if not 0 < self.signal_root * self.estimate_2 < math.inf:
             return 0.0
         return math.sqrt(self.signal_sq / self.estimate_2) * (self.estimate_root / self.signal_root) ** 2
+
+    @property
+    def load(self) -> float:
+        """The factor by which e exceeds what usual loads would give."""
+        return math.sqrt(self.estimate_2 / self.usual_weighted_sq) if self.usual_weighted_sq else 0.0
+
+    @property
+    def top(self) -> float:
+        """The last layer's gradient over what e predicts; 0 if it is unknown.
+
+        A token turns steep on its way down through the layers. So this stays level when healthy tokens do that, and
+        follows the norm when the whole gradient grows, however few tokens it rests on.
+        """
+        return math.sqrt(self.last_layer_sq / self.estimate_2) if self.estimate_2 else 0.0
 
     @property
     def large_advantage(self) -> float:
@@ -85,6 +100,7 @@ class StepSums:
             advantage_4=self.tokens,
             advantage=0,
             signal_root=0,
+            last_layer_sq=0,
         )
 
     @property
@@ -94,15 +110,19 @@ class StepSums:
 
 
 def step_sums(
-    passes: Sequence[RecordedPass], tokens: FlatTokens | None, usual_advantage: float, data_size: int
+    passes: Sequence[RecordedPass], tokens: FlatTokens | None, last_layer_sq: Tensor, usual: float, data_size: int
 ) -> Tensor:
-    """This rank's part of the fields of `StepSums`. A rank that does not speak for its rows has no `tokens`."""
+    """This rank's part of the fields of `StepSums`, given the `usual` advantage.
+
+    A rank that does not speak for its rows has no `tokens`.
+    """
     vector = torch.zeros(len(fields(StepSums)), dtype=torch.float64, device=passes[0].device)
     if tokens is not None:
-        vector[:-2] = _token_sums(tokens, usual_advantage, data_size)
+        vector[:-3] = _token_sums(tokens, usual, data_size)
     if signals := [on_device(each.signal, vector.device).flatten() for each in passes if each.signal is not None]:
         signal = torch.cat(signals).double()
-        vector[-2:] = torch.stack([signal.square(), signal.sqrt()]).sum(dim=1)
+        vector[-3:-1] = torch.stack([signal.square(), signal.sqrt()]).sum(dim=1)
+    vector[-1] = last_layer_sq
     return vector
 
 

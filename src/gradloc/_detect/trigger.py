@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import astuple, dataclass, replace
 from statistics import median
 from typing import Any
@@ -16,6 +17,8 @@ _DEVIATIONS, _LEAST_MARGIN, _MOST_MARGIN, _UNFAMILIAR_MARGIN = 5.0, 3.0, 5.0, 10
 # A gradient that rests on n tokens varies by up to 1 + this / sqrt(n) beyond that of a large batch. Once the backward
 # signal has accounted for its steepest tokens, 1 + this / n is left.
 _FEW_TOKENS = 6.0
+# Half of all healthy steps lie above the usual norm. Whatever else has grown, one that is not twice that passes.
+_LEAST_RISE = 2.0
 # Multiples of the clip limit: a spike even with nothing to compare it to; worth a look at once; and if it lasts.
 _ABSURD, _FAR_ABOVE_CLIP, _ABOVE_CLIP = 1000.0, 100.0, 10.0
 
@@ -55,7 +58,8 @@ class _Seen:
     norm: float
     advantage: float
     multiplier: float
-    bulk: float  # as in `StepSums`
+    bulk: float  # this and the next as in `StepSums`
+    top: float = 0.0
 
 
 class Trigger:
@@ -138,12 +142,14 @@ class Trigger:
             jump = median(
                 each.level_if_equal - median(old.level_if_equal for old in self._alike(each)[0]) for each in spikes
             )
+            now, before = _tops(spikes), _tops(self._alike(seen)[0])
             moved = [
                 replace(
                     old,
                     level=old.level + jump,
                     level_if_equal=old.level_if_equal + jump,
                     norm=old.norm * math.exp(jump),
+                    top=old.top * math.exp(median(now) - median(before)) if now and before else 0.0,
                 )
                 for old in self._history
             ]
@@ -177,12 +183,12 @@ class Trigger:
         if small and (self._advantages or sums.one_signed or not sums.advantage_2):
             return None
         logs = [math.log(norm / scale) if 0 < norm < math.inf else math.nan for scale in sums.scales]
-        seen = _Seen(logs[0], logs[1], min(epoch, 3), sums.tokens / sums.rows, norm, *sums.factors, sums.bulk)
+        seen = _Seen(logs[0], logs[1], min(epoch, 3), sums.tokens / sums.rows, norm, *sums.factors, sums.bulk, sums.top)
         if self._inherited and sums.active_weight_sq:
             old_scale = math.sqrt(sums.active_weight_sq)
             change, inherited, self._inherited = math.log(old_scale / sums.scales[0]), self._inherited, []
             for level, if_equal in inherited:
-                like = replace(seen, advantage=1.0, multiplier=1.0, bulk=0.0, norm=math.exp(level) * old_scale)
+                like = replace(seen, advantage=1.0, multiplier=1.0, bulk=0.0, top=0.0, norm=math.exp(level) * old_scale)
                 self._add(replace(like, level=level + change, level_if_equal=if_equal + change))
         return seen if all(map(math.isfinite, astuple(seen))) else None
 
@@ -207,7 +213,12 @@ class Trigger:
         usual = [math.exp(median(logs)) * scale for logs, scale in zip(levels, sums.scales, strict=True)]
         margins = [_margin(logs) if warm and familiar else _UNFAMILIAR_MARGIN for logs in levels]
         limit = min(norm * margin for norm, margin in zip(usual, margins, strict=True))
-        if not self._has_usual_factors(seen):
+        # Steep tokens make the norm vary, and hide a rise. They change neither the last layer's gradient nor the loads.
+        usual_factors, least = self._has_usual_factors(seen), _LEAST_RISE * min(usual)
+        grown = max(_excess(seen.top, _tops(steps)), 0 if usual_factors else sums.load / _MOST_MARGIN)
+        if warm and familiar and grown > 1:
+            return max(seen.norm / grown, least) if least < seen.norm <= limit else limit, 0.0, 0.0
+        if not usual_factors:
             return limit, 0.0, 0.0
         widest, count = max(*margins, _MOST_MARGIN), sums.effective_tokens
         shown = most = min(usual) * (1 + _FEW_TOKENS / math.sqrt(count))
@@ -262,6 +273,20 @@ class Trigger:
 
 
 def _margin(logs: list[float]) -> float:
+    return min(max(_spread(logs), _LEAST_MARGIN), _MOST_MARGIN)
+
+
+def _tops(steps: Iterable[_Seen]) -> list[float]:
+    """The logs of those that are known."""
+    return [math.log(each.top) for each in steps if each.top]
+
+
+def _excess(own: float, logs: list[float]) -> float:
+    """A value over the most that earlier ones allow. The more they vary, the more they allow."""
+    return own / math.exp(median(logs)) / max(_spread(logs), _MOST_MARGIN) if len(logs) >= _FEWEST_ALIKE else 0.0
+
+
+def _spread(logs: list[float]) -> float:
     centre = median(logs)
     deviation = 1.4826 * median(abs(value - centre) for value in logs)  # that of a normal distribution
-    return min(max(math.exp(min(_DEVIATIONS * deviation, 10)), _LEAST_MARGIN), _MOST_MARGIN)
+    return math.exp(min(_DEVIATIONS * deviation, 10))
