@@ -8,6 +8,7 @@ KINDS = [
     *(*LARGE_WEIGHTS, "three_culprits", "several_culprits", "small_behind_large", "culprit_beside_cancelling_pair"),
     *("culprit_in_a_collapse", "sequence_mismatch", "advantage_outlier", "short_response"),
     *("dead_embedding", "shallow_amplifier", "hidden_token", "hidden_behind_large", "steep_tokens"),
+    *("backward_only_tokens", "hidden_tokens_in_one_row", "backward_pass_grows"),
     *("nan_advantage", "nan_in_padding", "activation_overflow"),
     *("everything_grows", "everything_grows_alike", "glitch"),
     *("clipped_ratio", "cancelling_pair", "no_advantages"),

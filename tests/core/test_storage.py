@@ -93,7 +93,7 @@ def test_version_1_health_log_gets_a_conclusion(capsys):
 def test_version_2_state_opens_whole():
     state, memory = loaded(VERSION_1.with_name("state-2"))
     for step in filter(None, state["trigger"]["steps"] + state["trigger"]["unexplained"]):
-        step.append(0.0)  # it lacks the last layer's level, which is then unknown
+        step.append(0.0)  # it lacks the last layers' level, which is then unknown
     assert {"format_version": 2, **json.loads(json.dumps(memory.state_dict()))} == state
     assert state["trigger"]["steps"] and state["health"]["symptoms"]
 

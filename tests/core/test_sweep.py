@@ -140,6 +140,17 @@ def test_a_rank_whose_backward_pass_is_wrong_is_named_and_no_token_is_blamed(ran
 
     result = ranks(2, lambda: trial(Setup(seed=rank, rows=4), fault, against_stock=False))[0]
     assert result.found == result.expected and f"rank {rank}" in result.record["explanation"].lower()
+    assert result.record["probes"] <= 3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "fault", [faults.backward_only_tokens, faults.hidden_tokens_in_one_row, faults.backward_pass_grows]
+)
+def test_a_fault_of_the_backward_pass_alone_takes_two_passes_beyond_what_it_blames(ranks, fault, dtype):
+    result = ranks(2, lambda: trial(Setup(seed=3, rows=4, dtype=dtype), fault, against_stock=False))[0]
+    assert (result.found.verdict, set(result.found.tokens)) == (result.expected.verdict, set(result.expected.tokens))
+    assert result.record["probes"] <= len(result.expected.tokens) + 2 and result.record["cause"] != "one_rank"
 
 
 def test_a_stored_profile_of_version_1_opens_whole():

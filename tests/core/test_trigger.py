@@ -70,11 +70,18 @@ def test_a_tenfold_spike_is_caught_and_nothing_else_where_steep_tokens_make_the_
         assert not step(**{kind: 10}).apply and untouched([step(), step()])
 
 
-def test_a_last_layer_that_varies_by_nature_is_no_witness(tmp_path):
+def test_last_layers_that_vary_by_nature_are_no_witnesses(tmp_path):
     toy, draw = Toy(tmp_path, on_spike="skip", bisect_budget_steps=0), random.Random(0)
     sizes = [math.exp(draw.gauss(-2, 1)) for _ in range(100)]
-    toy.model[2].bias.register_hook(lambda grad: grad * sizes[toy.global_step - 1])
+    for layer in toy.model[2:]:
+        layer.bias.register_hook(lambda grad: grad * sizes[toy.global_step - 1])
     assert untouched([toy.step(gain=draw.choice([1, 1, 2.5])) for _ in sizes])
+
+
+def test_the_last_layer_alone_is_no_witness(tmp_path):
+    toy = warmed_up(tmp_path)
+    toy.model[3].bias.register_hook(lambda grad: grad * 7)
+    assert untouched(toy.run(3, gain=2))
 
 
 def test_culprits_do_not_raise_the_threshold(tmp_path):
@@ -158,7 +165,7 @@ def test_where_the_signal_cannot_tell_a_search_parts_a_steep_token_from_a_steep_
         return found, toy.records()[-1]
 
     one = torch.ones(ROWS, 12, 1)
-    one[3, 1] = 100
+    one[3, 1] = 110
     found, record = outcome("token", one)
     assert untouched([found]) and record["probes"] and record["remedy"]["action"] == "none"
     assert {each["cause"] for each in [record, *record["culprits"]]} == {"ordinary"}

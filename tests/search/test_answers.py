@@ -88,6 +88,15 @@ def test_passes_that_differ_by_two_percent_do_not_turn_a_culprit_diffuse(guided)
         assert (list(finding.culprits), finding.remainder_verdict) == ([planted], "quiet"), seed
 
 
+def test_bisection_takes_the_same_path_whatever_the_estimates():
+    for seed in range(SEEDS):
+        batch = scenes.any_batch(seed)
+        scenes.culprit_beside_cancelling_pair(batch)
+        finding, prober = investigate(batch, guided=False)
+        batch.prior, batch.twins, batch.signal = batch.prior[::-1], [], False
+        assert investigate(batch, guided=False)[1].probed == prober.probed and finding.culprits, seed
+
+
 def test_a_token_that_is_not_needed_is_not_blamed():
     for seed in range(SEEDS):
         batch = Batch(Layout(2, 2, 2, 100), seed, headroom=5, signal=False)

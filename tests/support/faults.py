@@ -220,6 +220,43 @@ def steep_tokens(case, count=5, factor=1000.0):
     return Expected("tokens", None, tokens=tuple(tokens))
 
 
+def backward_only_tokens(case, count=5, factor=5000.0):
+    """The output layer's weights get far too much from a few positions. No forward pass or signal shows it."""
+    tokens = [
+        (row, case.unsure_position(row)) for row in case.random.sample(range(len(case.batch["input_ids"])), count)
+    ]
+
+    def amplify(model):
+        seen = {}
+        model.lm_head.register_forward_pre_hook(lambda _, args: seen.update(hidden=args[0].detach()))
+
+        def change(logits, marked):
+            again = torch.nn.functional.linear(seen["hidden"], model.lm_head.weight)
+            return logits + marked * factor * (again - again.detach())
+
+        _at_mark(model, model.lm_head, change)
+
+    _mark(case, [(row, case.setup.prompt + position - 1) for row, position in tokens], amplify)
+    return Expected("tokens", None, tokens=tuple(tokens))
+
+
+def hidden_tokens_in_one_row(case):
+    row = case.any_row()
+    tokens = [(row, position) for position in sorted(case.random.sample(range(case.length(row)), 3))]
+    places = [(row, case.setup.prompt + position - 1) for _, position in tokens]
+    _mark(case, places, lambda model: _amplify_at_mark(model, model.lm_head, 5000))
+    return Expected("tokens", None, tokens=tuple(tokens))
+
+
+def backward_pass_grows(case):
+    def amplify(_, __, logits):
+        if logits.requires_grad:
+            logits.register_hook(lambda grad: 20 * grad)
+
+    case.alterations.append(lambda model: model.lm_head.register_forward_hook(amplify))
+    return Expected("diffuse")
+
+
 def culprit_in_a_collapse(case):
     case.batch["advantages"] *= 20
     return token_mismatch(case, 12)

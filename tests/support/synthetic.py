@@ -177,7 +177,7 @@ class Prober:
     def noise(self, selection):
         return self._batch.noise
 
-    def sweep(self, left_out, *, behind):
+    def sweep(self, left_out, limit, *, behind):
         batch, self.sweeps = self._batch, self.sweeps + 1
         gradient, stray = (self._reference, self._stray) if behind else (self._spike, batch.glitch**2)
         shares = batch.own**2 + batch.shared * (batch.directions @ gradient[1])[batch.direction]

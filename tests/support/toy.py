@@ -1,4 +1,4 @@
-"""A policy of three small layers in a plain loop, for tests that need hundreds of steps. It samples its own tokens."""
+"""A policy of four small layers in a plain loop, for tests that need hundreds of steps. It samples its own tokens."""
 
 import json
 from functools import partial
@@ -25,7 +25,7 @@ class Toy:
 
     def __init__(self, folder, *, scaler=None, **settings):
         torch.manual_seed(0)
-        self.model = nn.Sequential(nn.Embedding(VOCABULARY, 16), nn.Linear(16, VOCABULARY), Offset())
+        self.model = nn.Sequential(nn.Embedding(VOCABULARY, 16), nn.Linear(16, VOCABULARY), Offset(), Offset())
         self.embedded = self.model[0].weight.detach().clone()
         self.folder, self.scaler, self.global_step = folder, scaler, 0
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0)
@@ -38,16 +38,16 @@ class Toy:
     def step(self, *, epochs=(1,), **options):
         """One global step. `epochs` has a factor on the gradient for each. Returns the first one's outcome."""
         self.global_step += 1
-        gain = options.pop("gain", 1)
-        outcomes = [self._update(epoch, gain=gain * factor, **options) for epoch, factor in enumerate(epochs)]
+        amplify = options.pop("amplify", 1)
+        outcomes = [self._update(epoch, amplify=amplify * factor, **options) for epoch, factor in enumerate(epochs)]
         self.metrics = self.watcher.finish_batch()
         return outcomes[0]
 
-    def _update(self, epoch, *, gain, advantage=1.0, width=12, weight=1.0, amplify=1.0, corrupt=1.0, inner_gain=1):
+    def _update(self, epoch, *, amplify, gain=1, advantage=1.0, width=12, weight=1.0, corrupt=1.0, inner_gain=1):
         """
         Args:
-            gain: makes the model steeper below its last layer, with the same outputs.
-            inner_gain: the same for the middle layer's weights alone, which the backward signal does not show.
+            gain: makes the model steeper below its last two layers, with the same outputs.
+            inner_gain: the same for the second layer's weights alone, which the backward signal does not show.
             advantage: the size of all advantages.
             weight: one token's importance weight.
             amplify, corrupt: factors on the backward signal, and on the finished gradient.
@@ -83,7 +83,7 @@ class Toy:
 
     def _log_probs(self, ids, anchor, gain, inner_gain, amplify):
         logits = anchor + gain * (self.model[:2](ids[:, :-1]) - anchor)
-        logits = self.model[2](logits + (inner_gain - 1) * (self.model[1](self.embedded[ids[:, :-1]]) - anchor))
+        logits = self.model[2:](logits + (inner_gain - 1) * (self.model[1](self.embedded[ids[:, :-1]]) - anchor))
         if logits.requires_grad:
             logits.register_hook(lambda grad: grad * amplify)
         return logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]

@@ -42,7 +42,8 @@ class StepSums:
     rows: float
     signal_sq: float  # s^2, over input positions
     signal_root: float  # s^(1/2)
-    last_layer_sq: float  # the squared norm of the last layer's gradient
+    last_layer_sq: float  # the squared norm of its gradient
+    layer_before_sq: float
 
     @property
     def scales(self) -> tuple[float, float]:
@@ -67,12 +68,14 @@ class StepSums:
 
     @property
     def top(self) -> float:
-        """The last layer's gradient over what e predicts; 0 if it is unknown.
+        """The last two layers' gradients over what e predicts, as a geometric mean; 0 if it is unknown.
 
         A token turns steep on its way down through the layers. So this stays level when healthy tokens do that, and
-        follows the norm when the whole gradient grows, however few tokens it rests on.
+        follows the norm when the whole gradient grows, however few tokens it rests on. One layer is not enough: with
+        tied embeddings the last is only a normalization's weights, which a single token can move fivefold.
         """
-        return math.sqrt(self.last_layer_sq / self.estimate_2) if self.estimate_2 else 0.0
+        layers = math.sqrt(self.last_layer_sq) * math.sqrt(self.layer_before_sq)
+        return math.sqrt(layers / self.estimate_2) if self.estimate_2 else 0.0
 
     @property
     def large_advantage(self) -> float:
@@ -101,6 +104,7 @@ class StepSums:
             advantage=0,
             signal_root=0,
             last_layer_sq=0,
+            layer_before_sq=0,
         )
 
     @property
@@ -110,19 +114,19 @@ class StepSums:
 
 
 def step_sums(
-    passes: Sequence[RecordedPass], tokens: FlatTokens | None, last_layer_sq: Tensor, usual: float, data_size: int
+    passes: Sequence[RecordedPass], tokens: FlatTokens | None, layers: Tensor, usual: float, data_size: int
 ) -> Tensor:
-    """This rank's part of the fields of `StepSums`, given the `usual` advantage.
+    """This rank's part of the fields of `StepSums`, given its `layers`' squared norms and the `usual` advantage.
 
     A rank that does not speak for its rows has no `tokens`.
     """
     vector = torch.zeros(len(fields(StepSums)), dtype=torch.float64, device=passes[0].device)
     if tokens is not None:
-        vector[:-3] = _token_sums(tokens, usual, data_size)
+        vector[:-4] = _token_sums(tokens, usual, data_size)
     if signals := [on_device(each.signal, vector.device).flatten() for each in passes if each.signal is not None]:
         signal = torch.cat(signals).double()
-        vector[-3:-1] = torch.stack([signal.square(), signal.sqrt()]).sum(dim=1)
-    vector[-1] = last_layer_sq
+        vector[-4:-2] = torch.stack([signal.square(), signal.sqrt()]).sum(dim=1)
+    vector[-2:] = layers[-2:].flip(0)
     return vector
 
 

@@ -109,12 +109,12 @@ class ModelProber:
         twice = self._measure(self._run(indices, [self._replay(index, selection) for index in indices])).norm
         return twice / math.sqrt(2) / (once / _OTHER_ROUNDING) if once else 0.0
 
-    def sweep(self, left_out: Selection, *, behind: bool) -> Ranking:
+    def sweep(self, left_out: Selection, limit: float, *, behind: bool) -> Ranking:
         self._begin()
         along, norm = (self._remainder, self._remainder_norm) if behind else (self._spike, self.norm)
         sweep = Sweep(self._backend, self._ranks, self._tables, [t.live & ~t.mask(left_out) for t in self._tables])
         try:
-            swept = sweep.run(along.shard, norm, self._loss_scale, self._computed_in)
+            swept = sweep.run(along.shard, norm, limit, self._loss_scale, self._computed_in)
         finally:
             self.sweep_passes += sweep.passes
         self.sweeps.append((swept, behind))

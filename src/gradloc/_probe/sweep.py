@@ -61,8 +61,8 @@ class Sweep:
         ]
         self.passes = 0
 
-    def run(self, direction: Shard, norm: float, loss_scale: float, computed_in: torch.dtype) -> Swept:
-        """`norm` is that of `direction` without the loss scale.
+    def run(self, direction: Shard, norm: float, limit: float, loss_scale: float, computed_in: torch.dtype) -> Swept:
+        """`norm` is that of `direction` without the loss scale, and `limit` the most that a sound gradient has.
 
         The weights are restored from a copy, since adding and subtracting is not exact.
         """
@@ -86,6 +86,8 @@ class Sweep:
                 needed = max(move, _best_move(noise))
                 if not math.isfinite(total):  # it overflowed, which tells nothing of the slope
                     step *= torch.finfo(computed_in).eps ** 0.5
+                elif attempt == 1 and total < TOTAL_TOLERANCE and moved < move and norm > limit:
+                    step *= norm / limit  # the forward pass lacks that slope; its own shows where the spike points
                 elif abs(total - 1) > _SOUND and moved > needed:
                     if (shortest := self._shortest_step(origin, direction, norm * loss_scale, computed_in)) >= step:
                         break

@@ -85,8 +85,11 @@ class Census:
     @cached_property
     def row_estimates(self) -> list[float]:
         """Each row's summed squared estimates."""
-        sums = list(self.estimate.rows)
-        for each in self.estimate.tokens:
+        return self.by_row(self.estimate)
+
+    def by_row(self, ranking: Ranking) -> list[float]:
+        sums = list(ranking.rows)
+        for each in ranking.tokens:
             sums[self.row_of(each.token)] += each.share
         return sums
 

@@ -63,8 +63,11 @@ class Prober(Protocol):
     def noise(self, selection: Selection) -> float:
         """A probe's error as a fraction of its norm, from two probes of the same tokens."""
 
-    def sweep(self, left_out: Selection, *, behind: bool) -> Ranking:
-        """Every other token's share of the spike or, `behind` what is taken out, of the remainder."""
+    def sweep(self, left_out: Selection, limit: float, *, behind: bool) -> Ranking:
+        """Every other token's share of the spike or, `behind` what is taken out, of the remainder.
+
+        A sound gradient has at most the norm `limit`.
+        """
 
     def inspect(self, micro_batch: int, selection: Selection) -> dict[int, FirstBad] | None:
         """Probe in one pass, watching every layer.

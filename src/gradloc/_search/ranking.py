@@ -29,8 +29,12 @@ def follow(search: Search, ranking: Ranking, *, measured: bool) -> None:
 
 def is_guilty(search: Search, suspect: Suspect, measure: Measure) -> bool:
     """Whether it is really in the remainder rather than cancelled by something else and, if a token, above tau."""
-    cancelled = min(measure.norm, measure.distance) > search.remainder.norm
-    return not cancelled and (suspect.kind != "token" or measure.norm > search.question.tau * measure.weight)
+    above_tau = suspect.kind != "token" or measure.norm > search.question.tau * measure.weight
+    return above_tau and not is_cancelled(search, measure)
+
+
+def is_cancelled(search: Search, measure: Measure) -> bool:
+    return min(measure.norm, measure.distance) > search.remainder.norm
 
 
 def _next_suspect(search: Search, ranking: Ranking, ordinary: set[int], measured: bool) -> tuple[Suspect, float] | None:

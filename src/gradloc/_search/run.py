@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from gradloc._record import PathStep
+from gradloc._search.backward import search_backward_pass
 from gradloc._search.bisection import bisect
 from gradloc._search.census import FAR
 from gradloc._search.guesses import clear_twins, follow_signal
@@ -45,45 +46,37 @@ class Finding:
 
 
 def find(search: Search) -> Finding:
-    reason = rank = None
+    reason = None
     try:
         if not search.question.budget:
             raise BudgetSpent
         if math.isfinite(search.question.norm) or (clear_nonfinite(search) and not search.explained):
-            if search.question.guided:
-                rank = _guided(search)
-            else:
-                clear_twins(search)  # or it would follow the larger of two that cancel, and confirm nothing
-                bisect(search)
+            (_guided if search.question.guided else bisect)(search)
     except (BudgetSpent, NotReproducible, NotTheRecordedPass, Inconclusive) as error:
         reason = _REASONS[type(error)]
-    return _conclude(search, reason, rank)
+    return _conclude(search, reason)
 
 
-def _guided(search: Search) -> int | None:
-    """Returns a rank if the spike is that rank's doing."""
+def _guided(search: Search) -> None:
     with suppress(BudgetSpent):  # sweeps and replays lie outside the budget, and the next probe raises again
         clear_twins(search)
         follow(search, search.census.estimate, measured=False)
         if not search.explained:
             follow_signal(search)
     swept = math.inf
-    # Behind culprits with a far larger share, shares are mostly overlap with them. Only then is another sweep worth it.
-    while not search.settle() and FAR * search.remainder.norm**2 < swept**2:
-        behind = not FAR * search.remainder.norm**2 >= search.question.norm**2
+    while not search.settle() and search.is_far_below(swept):
+        first, behind = swept == math.inf, not FAR * search.remainder.norm**2 >= search.question.norm**2
         swept = search.remainder.norm if behind else search.question.norm
         ranking = search.sweep(behind=behind)
         sound = abs(ranking.total - 1) <= TOTAL_TOLERANCE
         if ranking.total >= 1 / FAR:  # shares that bent are still as good a guess as the estimates
             follow(search, ranking, measured=sound)
-        if not sound and not search.settle():
-            # The forward passes do not account for the gradient. If it replays, only probes can find its source.
-            search.replay()
-            return bisect(search, suspect_ranks=True)
-    return None
+        if not sound and not search.settle() and not search_backward_pass(search, ranking, first=first):
+            break
 
 
-def _conclude(search: Search, reason: str | None, rank: int | None) -> Finding:
+def _conclude(search: Search, reason: str | None) -> Finding:
+    rank = search.faulty_rank
     taken = [] if reason == "not_replayable" or rank is not None else _confirmed(search, complete=reason is None)
     poisoned = search.first_bad if len(search.first_bad) <= search.question.max_sequences else {}
     first_bad = search.overflows | search.first_bad

@@ -77,6 +77,7 @@ class Search:
         """The rows that spoil even a probe of no token, and where their values stop being finite."""
         self.overflows: dict[int, FirstBad] = {}
         """The same for rows that turn bad only with their cotangents."""
+        self.faulty_rank: int | None = None
         self.noise: float | None = None
         """A probe's error as a fraction of its norm, once it has been measured."""
         self._subtracted: list[TakenOut] = []  # since the remainder was last computed anew
@@ -111,6 +112,10 @@ class Search:
     @property
     def explained(self) -> bool:
         return bool(self.taken) and math.isfinite(self.remainder.norm) and self.remainder.norm <= self.allowed
+
+    def is_far_below(self, norm: float) -> bool:
+        """Whether the remainder is. Its shares in a gradient of that norm are then mostly overlap with what is out."""
+        return FAR * self.remainder.norm**2 < norm**2
 
     def room(self, kind: str) -> int:
         most = self.question.max_culprits if kind == "token" else self.question.max_sequences
@@ -151,7 +156,7 @@ class Search:
         return rows
 
     def sweep(self, *, behind: bool) -> Ranking:
-        ranking = self._prober.sweep(self.left_out if behind else self.cleared, behind=behind)
+        ranking = self._prober.sweep(self.left_out if behind else self.cleared, self.allowed, behind=behind)
         norm, tokens = self.remainder.norm if behind else self.question.norm, size(self.census.micro_batches)
         label = f"every token's share of the {'remainder' if behind else 'spike'}"
         self.path.append(PathStep("sweep", label, tokens, 0, norm, ranking.total))

@@ -123,7 +123,7 @@ class Investigator:
         profile = None
         try:
             with self._probing() as (prober, _, tables, routing):
-                prober.sweep((), behind=False)
+                prober.sweep((), math.inf, behind=False)
                 profile = self._profile(prober, tables, routing)
         except (RankFailed, _NoMemory) as failure:
             self._log.once_for_all("a profile failed", failure)

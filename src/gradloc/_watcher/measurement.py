@@ -76,7 +76,7 @@ def measure_step(
         squares += backend.layout.squares(backend.gradient(), device)
         if topology.speaks:
             flat = FlatTokens(passes, scale)
-        sums += step_sums(passes, flat, squares[-1] / scale**2, request.usual_advantage, topology.data_size)
+        sums += step_sums(passes, flat, squares / scale**2, request.usual_advantage, topology.data_size)
         measured += 1
     with log.surviving("could not compute the health metrics"):
         health_sums += health.sums(passes, flat, topology.data_rank, fresh=request.fresh, held_out=request.held_out)
