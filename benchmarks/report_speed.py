@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,10 @@ def varied(value: Any, draw: random.Random) -> Any:
     return value * draw.uniform(0.5, 1.5) if isinstance(value, float) else value
 
 
+def time_of(step: int) -> str:
+    return datetime.fromtimestamp(1_767_225_600 + 10 * step, timezone.utc).isoformat()
+
+
 def write_run(folder: Path, spikes: int, steps: int, culprits: int) -> None:
     draw = random.Random(0)
     words = [" " + "".join(draw.choices(string.ascii_lowercase, k=draw.randint(1, 7))) for _ in range(_VOCABULARY)]
@@ -60,7 +65,7 @@ def write_run(folder: Path, spikes: int, steps: int, culprits: int) -> None:
         }
         for culprit in whole["culprits"]:
             culprit |= {"token_id": text[start + culprit["position"]], "sample": {"index": draw.randrange(20_000)}}
-        return whole | {"texts": texts}
+        return whole | {"texts": texts, "time": time_of(step)}
 
     every = steps // spikes
     profiles = (made_up.profile_file(step) for step in range(1, steps, _PROFILE_EVERY))
@@ -71,7 +76,8 @@ def write_run(folder: Path, spikes: int, steps: int, culprits: int) -> None:
     with open(folder / "health.jsonl", "w") as log:
         for step in range(steps):
             line = made_up.health_line(step, [0] * (step % every == 0))
-            print(json.dumps(line | {"metrics": varied(metrics, draw), "conclusion": conclusion}), file=log)
+            line |= {"time": time_of(step), "metrics": varied(metrics, draw), "conclusion": conclusion}
+            print(json.dumps(line), file=log)
 
 
 def timed(label: str, work: Callable[[], object], repeats: int, prepare: Callable[[], None] = lambda: None) -> None:

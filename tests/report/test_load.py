@@ -96,3 +96,26 @@ def test_a_record_of_the_step_in_progress_stands(tmp_path):
 def test_a_step_that_was_killed_and_then_taken_quietly_leaves_no_alarm(tmp_path):
     run = load(write_run(tmp_path, [at(10, full(2))], [at(5, health_line(1)), at(90, health_line(2))]))
     assert [spike.abandoned for spike in run.spikes] == [True]
+
+
+@pytest.mark.parametrize("steps", [1, 5, 300, 305, 306, 3_000])
+@pytest.mark.parametrize("ending", ["\n", '\n{"format_ver'])
+def test_the_ends_of_a_log_are_its_first_and_last_lines(tmp_path, steps, ending):
+    (tmp_path / "health.jsonl").write_text("\n".join(json.dumps(health_line(step)) for step in range(steps)) + ending)
+    whole, run = load(tmp_path).health, load(tmp_path, ends=(5, 300 + (ending != "\n")))
+    assert (run.health, run.skipped) == (whole[:5] + whole[5:][-300:], [])
+
+
+def test_damage_at_the_end_of_a_long_log_has_its_true_line_number(tmp_path):
+    lines = ["{" if step in (997, 999) else json.dumps(health_line(step)) for step in range(1, 1_001)]
+    (tmp_path / "health.jsonl").write_text("\n".join(lines) + "\n")
+    (tmp_path / "spike_bad.json").write_text("{")
+    said = [entry.split(": damaged")[0] for entry in load(tmp_path, ends=(5, 10)).skipped]
+    assert said == ["health.jsonl, line 997 and 1 more", "spike_bad.json"]
+
+
+@pytest.mark.parametrize(("conclusion", "needed"), [({"state": "healthy"}, [10]), (None, [1, 8, 10])])
+def test_with_the_ends_come_only_the_records_that_a_conclusion_needs(tmp_path, conclusion, needed):
+    health = [at(10 * step + 5, health_line(step, [0])) | {"conclusion": conclusion} for step in range(1, 10)]
+    write_run(tmp_path, [at(10 * step, minimal(step)) for step in (1, 5, 8, 10)], health)
+    assert [spike.record.global_step for spike in load(tmp_path, ends=(2, 2)).spikes] == needed

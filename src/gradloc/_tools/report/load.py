@@ -5,14 +5,13 @@ import gc
 import json
 import math
 import os
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
@@ -45,6 +44,14 @@ _Step = TypeVar("_Step", bound=OfOneStep)
 
 class Unreadable(Exception):
     """A path or a file cannot be used. The message says why, in words for the user."""
+
+
+@dataclass(kw_only=True)
+class _Dated(Versioned):
+    """The least of a record that tells when it was written. It decodes several times faster than the whole."""
+
+    global_step: int
+    time: str | None = None
 
 
 @dataclass(frozen=True)
@@ -163,8 +170,8 @@ class Run:
 def load(path: str | os.PathLike[str], *, ends: tuple[int, int] | None = None) -> Run:
     """Read a dump folder, the checkpoint folder above one, or a single record.
 
-    A file that cannot be used is named in `skipped`. With `ends`, only so many of the health log's first and last
-    lines are read.
+    A file that cannot be used is named in `skipped`. With `ends`, only what a conclusion needs is read: so many of
+    the health log's first and last lines, and the records that bear on them.
 
     Raises:
         Unreadable: if the path itself does not exist or cannot be listed.
@@ -183,6 +190,8 @@ def load(path: str | os.PathLike[str], *, ends: tuple[int, int] | None = None) -
         if HEALTH_LOG in names:
             run.health, run.rollbacks = attempts.split(_read_health(folder / HEALTH_LOG, run, ends))
         records = [folder / name for name in sorted({*names} - {HEALTH_LOG, *profiles})]
+        if ends and run.health:
+            records = list(_bearing_on(run.health, records))
         run.spikes = [Spike(*each) for each in _read_steps(records, Record, run)]
     return run
 
@@ -214,6 +223,19 @@ def _locate(path: Path) -> tuple[Path, list[str]]:
     return path, sorted(names)
 
 
+def _bearing_on(health: list[HealthLine], records: list[Path]) -> Iterator[Path]:
+    """The records that were written since the last line and, if it holds no conclusion, those of the lines' steps."""
+    steps = set() if health[-1].conclusion else {line.global_step for line in health}
+    for file in records:
+        try:
+            dated = _decode(_read(file), _Dated)
+        except Unreadable:
+            yield file  # It is named when it is read in full.
+        else:
+            if dated.global_step in steps or (dated.time or "") >= (health[-1].time or ""):
+                yield file
+
+
 def _read_steps(files: list[Path], kind: type[_Step], run: Run) -> list[tuple[Path, _Step, bool]]:
     """Each readable file in training order, with its content and whether it was abandoned."""
     found = []
@@ -232,22 +254,40 @@ def _read_steps(files: list[Path], kind: type[_Step], run: Run) -> list[tuple[Pa
 def _read_health(file: Path, run: Run, ends: tuple[int, int] | None) -> Iterator[HealthLine]:
     bad: list[tuple[int, Unreadable]] = []
     try:
-        with file.open("rb", buffering=1 << 20) as lines:
-            numbered: Iterable[tuple[int, bytes]] = enumerate(lines, start=1)
-            if ends:
-                numbered = chain(list(islice(numbered, ends[0])), deque(numbered, maxlen=ends[1]))
-            for number, line in numbered:
+        with file.open("rb", buffering=1 << 20) as log:
+            for offset, line in _ends(log, *ends) if ends else _lines(log):
                 try:
                     if not line.isspace():
                         yield _decode(line, HealthLine)
                 except Unreadable as error:
                     if line.endswith(b"\n"):  # Whatever follows the last newline is still being written.
-                        bad.append((number, error))
+                        bad.append((offset, error))
+            if bad:
+                log.seek(0)
+                number = sum(offset <= bad[0][0] for offset, _ in _lines(log))
+                more = f" and {len(bad) - 1:,} more" if len(bad) > 1 else ""
+                run.skipped.append(f"{file.name}, line {number}{more}: {bad[0][1]}")
     except OSError as error:
         run.skipped.append(f"{file.name}: cannot be read ({error.strerror})")
-    if bad:
-        more = f" and {len(bad) - 1:,} more" if len(bad) > 1 else ""
-        run.skipped.append(f"{file.name}, line {bad[0][0]}{more}: {bad[0][1]}")
+
+
+def _lines(log: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    """Each line from here on, with its offset."""
+    offset = log.tell()
+    for line in log:
+        yield offset, line
+        offset += len(line)
+
+
+def _ends(log: BinaryIO, first: int, last: int) -> list[tuple[int, bytes]]:
+    """The first and the last lines. What lies between, which can be gigabytes, is not read."""
+    head, start, reach = list(islice(_lines(log), first)), log.tell(), 1 << 16
+    while log.seek(max(log.seek(0, os.SEEK_END) - reach, start)) > start:
+        tail = list(_lines(log))
+        if len(tail) > last:  # One is spare, since the seek may have cut it.
+            return head + tail[-last:]
+        reach *= 4
+    return head + list(_lines(log))[-last:]
 
 
 def _read(file: Path) -> bytes:
