@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import pairwise
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -104,6 +105,27 @@ def test_a_click_on_the_timeline_opens_that_spike(visit):
         assert (ring["x"] + ring["width"] / 2, ring["y"] + ring["height"] / 2) == pytest.approx(marker, abs=1)
     point_at(page, "warning", 0)
     expect(page.locator("#timeline .hovertext")).to_contain_text("drifting apart")
+
+
+def test_markers_that_hide_each_other_come_apart_on_zooming(visit):
+    norms = {777: 9e6, 778: "nan"}
+    page = visit([minimal(step, grad_norm=norms.get(step, 412.0)) for step in range(1, 1_000)])
+    (before,) = plotted(page, "timeline", "spike")
+    assert len(before["x"]) < 300 and {777, 778} <= set(before["x"])
+    assert max(b - a for a, b in pairwise(before["x"])) <= 5  # steps, and about as many pixels
+    area = page.locator("#timeline .nsewdrag").last.bounding_box()
+    x, y = area["x"] + area["width"] / 2, area["y"] + area["height"] / 2
+    page.mouse.move(x, y)
+    page.mouse.down()
+    page.mouse.move(x + 50, y, steps=3)
+    page.mouse.up()
+    page.wait_for_function("() => byId('timeline').data.at(-1).x.length < 100")
+    left, right = page.evaluate("byId('timeline').layout.xaxis.range")
+    steps = plotted(page, "timeline", "spike")[0]["x"]
+    assert 490 < left < right < 560 and set(range(int(left) + 1, int(right))) <= set(steps)
+    page.mouse.dblclick(x, y)
+    page.wait_for_function("() => byId('timeline').data.at(-1).x.length > 100")
+    assert plotted(page, "timeline", "spike")[0]["x"] == before["x"]
 
 
 def test_a_spike_shows_its_token_why_and_what_to_paste(visit):

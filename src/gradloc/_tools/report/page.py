@@ -104,8 +104,8 @@ def _render(subjects: Sequence[Subject], partings: Sequence[tuple[Subject, compa
     environment.filters["quoted"] = lambda path: shlex.quote(str(path))
     own = resources.files(__package__) / "templates"
     # Only plotly's script is needed. Its Python side, which would load numpy, is not.
-    sources = [resources.files("plotly") / "package_data" / "plotly.min.js", *(own / name for name in _SCRIPTS)]
-    scripts = [source.read_text(encoding="utf-8") for source in sources]
+    plotly = (resources.files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+    scripts = [(own / name).read_text(encoding="utf-8") for name in _SCRIPTS]
 
     main = min(subjects, key=lambda each: (*_WORST_FIRST, each.conclusion.state).index(each.conclusion.state))
     run, usual = main.run, profiles.usual(main.run, main.conclusion)
@@ -126,7 +126,7 @@ def _render(subjects: Sequence[Subject], partings: Sequence[tuple[Subject, compa
         "facets": glossary.FACETS,
         "packSize": _SPIKES_IN_A_PACK,
     }
-    packs = {"run": payload.pack(data)}
+    packs = {"plotly": payload.pack_bytes(plotly.encode()), "run": payload.pack(data)}
     packs |= {f"spikes-{index}": pack for index, pack in enumerate(_spike_packs(environment, run, recurring, usual))}
     room = _MOST_BYTES - sum(map(len, (*scripts, *packs.values())))
     return environment.get_template("page.html").render(
@@ -140,7 +140,7 @@ def _render(subjects: Sequence[Subject], partings: Sequence[tuple[Subject, compa
         downloads=payload.downloads(run, max(room, _LEAST_FOR_DOWNLOADS)),
         style=Markup((own / "page.css").read_text(encoding="utf-8")),
         scripts=map(Markup, scripts),
-        hashes=Markup(" ".join(map(_hash, scripts))),
+        hashes=Markup(" ".join(map(_hash, (plotly, *scripts)))),
         version=__version__,
         written=datetime.now(timezone.utc).strftime("%Y-%m-%d %H:%M UTC"),
     )

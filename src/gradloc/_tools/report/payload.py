@@ -47,8 +47,12 @@ class _Room(io.BytesIO):
 
 
 def pack(value: Any) -> str:
-    """JSON, gzipped, in base64. The browser unpacks it, and nothing in it can end the element around it."""
-    return base64.b64encode(gzip.compress(msgspec.json.encode(value), 6, mtime=0)).decode()
+    return pack_bytes(msgspec.json.encode(value))
+
+
+def pack_bytes(data: bytes) -> str:
+    """Gzipped, in base64. The browser unpacks it, and nothing in it can end the element around it."""
+    return base64.b64encode(gzip.compress(data, 6, mtime=0)).decode()
 
 
 def entries(run: Run) -> list[dict[str, Any]]:

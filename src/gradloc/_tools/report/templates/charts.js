@@ -3,9 +3,11 @@
 
 const charts = (() => {
   const NORM = "gradloc/grad_norm";
+  const [NORM_HEIGHT, SMALL_MARKER] = [170, 5];
   const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
   const column = (points, key) => points.map((point) => point[key]);
-  const extent = (values) => values.reduce(([low, high], v) => [Math.min(low, v), Math.max(high, v)], [Infinity, -Infinity]);
+  const extent = (values) => [values.reduce((a, b) => Math.min(a, b), Infinity), values.reduce((a, b) => Math.max(a, b), -Infinity)];
+  const isCrowded = (run) => run.marks.spikes.length + run.marks.unrecorded.length > 200;
   const known = (values) => values.filter((value) => value !== null);
   const axis = (own) => ({ gridcolor: colour("line"), linecolor: colour("line"), zeroline: false, ...own });
   const yAxis = (own) => axis({ exponentformat: "e", fixedrange: true, ...own });
@@ -31,7 +33,7 @@ const charts = (() => {
       trace.showlegend ??= !named.has(trace.name);
       if (trace.showlegend) named.add(trace.name);
     }
-    return Plotly.react(element, filled, layout, { displayModeBar: false, responsive: true, showTips: false });
+    return Plotly.react(element, filled, layout, { displayModeBar: false, responsive: true, showTips: false, doubleClick: "autosize" });
   }
 
   // A scale gives an axis, where a value is drawn on it, and the height of what is not finite.
@@ -71,7 +73,9 @@ const charts = (() => {
     const [low, high] = extent([...steps, ...column(run.profiles?.all ?? [], "step"), ...known(column(run.runs, "checkpoint"))]);
     const room = Math.max(0.015 * (high - low), 0.5);
     const title = { text: "global step", standoff: 4, font: { size: 12 } };
-    return { title, exponentformat: "none", range: [low - room, high + room], ...(high - low < 8 ? { dtick: 1 } : {}) };
+    const [minallowed, maxallowed] = [low - room, high + room];
+    const whole = { range: [minallowed, maxallowed], autorangeoptions: { minallowed, maxallowed } };
+    return { title, exponentformat: "none", ...whole, ...(high - low < 8 ? { dtick: 1 } : {}) };
   }
 
   // A value with no neighbour makes no line, so it gets a dot.
@@ -124,7 +128,19 @@ const charts = (() => {
     }));
   }
 
-  function normPanel(run) {
+  // Thousands of markers are slow to draw, and hide each other. This keeps one in each square of a marker's size.
+  function inSight(points, element, [left, right], [bottom, top]) {
+    const [columns, rows] = [element.clientWidth / SMALL_MARKER, NORM_HEIGHT / SMALL_MARKER];
+    const squares = new Map();
+    for (const point of points) {
+      const across = Math.min(Math.max((point.x - left) / (right - left), -0.1), 1.1);
+      const square = [across * columns, (Math.log10(point.y) / (top - bottom)) * rows].map(Math.floor).join();
+      if (!squares.has(square)) squares.set(square, point);
+    }
+    return [...squares.values()];
+  }
+
+  function normPanel(run, element, steps) {
     const { threshold, warnings } = run.runs[run.main];
     const spikes = run.marks.spikes.map((mark, index) => ({ ...run.spikes[index], ...mark, index }));
     const unrecorded = run.marks.unrecorded.map((mark) => ({ ...mark, text: "A spike without a record here" }));
@@ -132,8 +148,11 @@ const charts = (() => {
     // The threshold of the first steps is far above any norm, so the scale holds only its median.
     const usual = known(threshold.y).sort((a, b) => a - b).filter((_, index, all) => index === all.length >> 1);
     const { scale, traces } = panel(run, (each) => each.norm, logScale, "y", [...heights, ...usual], heights.includes(null));
-    const placed = (points) => points.map((point) => ({ ...point, y: scale.place(point.y) ?? scale.top }));
-    const size = spikes.length > 200 ? 5 : 9;
+    const placed = (points) => {
+      const every = points.map((point) => ({ ...point, y: scale.place(point.y) ?? scale.top }));
+      return isCrowded(run) ? inSight(every, element, steps, scale.axis.range) : every;
+    };
+    const size = isCrowded(run) ? SMALL_MARKER : 9;
     const clickable = (name, test, symbol, shade) => {
       const points = placed(spikes.filter(test));
       // Plotly hovers the smaller of two marks, unless both are 6 pixels or less. An outline does not count.
@@ -155,14 +174,15 @@ const charts = (() => {
   // Reward, entropy, length and the norm, one above the other on one axis of steps.
   function timeline(element, run) {
     const shown = run.panels.filter(([key]) => key === NORM || run.runs.some((each) => each.metrics[key]));
-    const heights = shown.map(([key]) => (key === NORM ? 170 : 104));
+    const heights = shown.map(([key]) => (key === NORM ? NORM_HEIGHT : 104));
     const total = heights.reduce((a, b) => a + b);
     element.style.height = `${total + (element.clientWidth < 600 ? 150 : 66)}px`;
     const layout = { xaxis: { ...stepAxis(run), anchor: "y" }, shapes: landmarks(run), annotations: [], uirevision: "kept" };
+    const steps = element._fullLayout?.xaxis.range ?? layout.xaxis.range;
     let above = 0;
     const traces = shown.flatMap(([key, name], index) => {
       const number = key === NORM ? "" : index + 2;
-      const own = key === NORM ? normPanel(run) : panel(run, (each) => each.metrics[key], linearScale, `y${number}`);
+      const own = key === NORM ? normPanel(run, element, steps) : panel(run, (each) => each.metrics[key], linearScale, `y${number}`);
       const domain = [Math.max(1 - (above + heights[index]) / total, 0), 1 - (above + 24) / total];
       above += heights[index];
       layout[`yaxis${number}`] = { ...own.scale.axis, domain };
@@ -236,5 +256,5 @@ const charts = (() => {
     return draw(element, traces, { xaxis: { tickvals, ticktext, tickangle: 0, fixedrange: true, automargin: true }, yaxis: scale.axis });
   }
 
-  return { timeline, ring, metric, shares, layers };
+  return { isCrowded, timeline, ring, metric, shares, layers };
 })();

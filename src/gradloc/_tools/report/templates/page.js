@@ -2,7 +2,8 @@
 "use strict";
 
 (async () => {
-  const run = await unpack("run").json();
+  const [run, plotly] = await Promise.all([unpack("run").json(), unpack("plotly").text()]);
+  document.head.append(make("script", plotly));
   const drawn = new Map();
   let turn = 0;
 
@@ -91,6 +92,7 @@
   await draw(linked && "center");
 
   if (run.spikes.length) spikeList.listen(run, go);
+  if (charts.isCrowded(run)) byId("timeline").on("plotly_relayout", () => charts.timeline(byId("timeline"), run));
   for (const [id, name] of [["metric", "metric"], ["facet", "facet"], ["profile-step", "profile"]]) {
     byId(id)?.addEventListener("change", ({ target }) => go({ [name]: target.value }));
   }
