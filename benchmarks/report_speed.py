@@ -32,6 +32,14 @@ SIZES = {"usual": (500, 10_000), "tenfold": (5_000, 100_000)}
 """Records, and lines of the health log."""
 _TOKENS, _VOCABULARY, _PROFILE_EVERY = 1_000, 20_000, 100
 _SETTLING_SECONDS = 5  # The browser goes on setting a new tab up after it has handed it over.
+_PLAIN_CHROMIUM = (
+    *("chromium", "--headless", "--no-sandbox", "--no-first-run", "--window-size=1280,720", "--enable-logging=stderr"),
+    *("--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"),
+)
+_SAY_WHEN_PAINTED = b"""<script>
+const painted = () => requestAnimationFrame(() => setTimeout(() => console.log("mark: painted")));
+new MutationObserver(painted).observe(document, { subtree: true, attributeFilter: ["data-ready"] });
+</script>"""
 
 
 def varied(value: Any, draw: random.Random) -> Any:
@@ -106,6 +114,35 @@ def gradloc(*arguments: object) -> None:
     subprocess.run([sys.executable, "-m", "gradloc", *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
 
 
+def open_unobserved(report: Path, repeats: int) -> None:
+    """Time the opening as a reader has it. Under Playwright's debugger, V8 parses plotly three more times."""
+    start, watched = report.with_name("start.html"), report.with_name("watched.html")
+    leave = f"console.log('mark: leaving'); location = '{watched.name}'"
+    start.write_text(f"<script>setTimeout(() => {{ {leave} }}, {1000 * _SETTLING_SECONDS})</script>")
+    watched.write_bytes(report.read_bytes().replace(b"<head>", b"<head>" + _SAY_WHEN_PAINTED, 1))
+    browsers: list[subprocess.Popen[bytes]] = []
+
+    def wait_for(mark: bytes) -> None:
+        if not any(mark in line for line in browsers[-1].stderr or ()):
+            raise RuntimeError("Chromium ended before the page was ready")
+
+    def close() -> None:
+        while browsers:
+            browsers[-1].terminate()
+            browsers.pop().communicate()
+
+    def launch() -> None:
+        close()
+        profile = f"--user-data-dir={tempfile.mkdtemp(dir=report.parent)}"
+        browsers.append(subprocess.Popen([*_PLAIN_CHROMIUM, profile, start.as_uri()], stderr=subprocess.PIPE))
+        wait_for(b"mark: leaving")
+
+    try:
+        timed("open the page in Chromium", lambda: wait_for(b"mark: painted"), repeats, launch)
+    finally:
+        close()
+
+
 def measure(folder: Path, repeats: int) -> None:
     report, table = folder / "report.html", folder / "samples.csv"
     timed("explain", lambda: gradloc("explain", folder), repeats)
@@ -113,6 +150,7 @@ def measure(folder: Path, repeats: int) -> None:
     timed("show --step", lambda: gradloc("show", folder, "--step", 0), repeats)
     timed("export --table samples", lambda: gradloc("export", folder, "--table", "samples", "--output", table), repeats)
     timed("report", lambda: gradloc("report", folder, "--output", report), repeats)
+    open_unobserved(report, repeats)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         context = browser.new_context()
@@ -135,7 +173,7 @@ def measure(folder: Path, repeats: int) -> None:
             expect(page.locator(".source")).not_to_have_text(before)
             page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
 
-        timed("open the page in Chromium", open_page, repeats, new_tab)
+        timed("the same under Playwright", open_page, repeats, new_tab)
         timed("open another spike", open_next, repeats)
         browser.close()
     print(f"  {'size of the page':<32}{report.stat().st_size / 1e6:6.1f} MB")
