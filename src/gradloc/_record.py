@@ -1,4 +1,4 @@
-"""What GradLoc stores: the one schema that its writer fills and its readers decode. docs/records.md describes it.
+"""What GradLoc stores: the one schema that its writer fills and its readers decode. docs/records.md lists the files.
 
 A field without a default must be in the file. Readers ignore fields that they do not know, so adding one with a default
 needs no new version.
@@ -13,19 +13,25 @@ FORMAT_VERSION = 1
 
 @dataclass(kw_only=True)
 class Versioned:
+    """The one field that every format keeps, so that a reader can tell a newer file from a damaged one."""
+
     format_version: int
 
 
 @dataclass
 class Advice:
+    """What to do, in words, and the settings that do it on the run's host."""
+
     text: str | None = None
-    overrides: list[str] = field(default_factory=list)
+    overrides: list[str] = field(default_factory=list)  # to paste
     preset: str | None = None  # of `gradloc launch`, which does the same
     syntax: str = "hydra"  # or python: how the overrides are written
 
 
 @dataclass
 class Factor:
+    """One factor of a blamed thing's gradient, and how many times its typical value it is."""
+
     value: float | None = None
     typical: float | None = None  # in the rows that are not blamed
     ratio: float | None = None
@@ -33,6 +39,8 @@ class Factor:
 
 @dataclass
 class Context:
+    """The text on each side of a token."""
+
     before: str = ""
     after: str = ""
 
@@ -56,6 +64,8 @@ class Blamed:
 
 @dataclass(kw_only=True)
 class Token(Blamed):
+    """One place in a row: what culprits and inputs have in common."""
+
     position: int  # a culprit's in the response; an input's in `input_ids`
     token_id: int | None
     token_text: str | None = None
@@ -64,12 +74,16 @@ class Token(Blamed):
 
 @dataclass(kw_only=True)
 class Culprit(Token):
+    """A token of the response whose own term of the loss is blamed."""
+
     token_grad_norm: float | None = None  # its gradient's norm over its weight, to compare with `threshold`
     padding: bool = False  # the position is masked
 
 
 @dataclass(kw_only=True)
 class Input(Token):
+    """A token that the model reads, at which the gradient explodes on its way back."""
+
     response_position: int | None = None  # None in the prompt
 
 
@@ -87,6 +101,8 @@ class PathStep:
 
 @dataclass
 class Layers:
+    """The gradient's norm in each layer, in the spike and on healthy steps. Both lists follow `names`."""
+
     names: list[str] = field(default_factory=list)
     spike: list[float | None] = field(default_factory=list)
     healthy: list[float | None] | None = None  # the median of the last quiet steps, or else the remainder's
@@ -104,12 +120,16 @@ class Expert:
 
 @dataclass
 class Missing:
+    """Evidence that the host did not supply, without which some causes cannot be named."""
+
     evidence: str
     setting: str | None = None  # that would supply it
 
 
 @dataclass
 class Remedy:
+    """What was done with the step: what `on_spike` asked for, and the action that came of it."""
+
     on_spike: str | None = None
     action: str | None = None  # none, dropped, skipped or stopped
     passes: int | None = None
@@ -119,6 +139,8 @@ class Remedy:
 
 @dataclass(kw_only=True)
 class TokenShare:
+    """One of a profile's largest tokens, and its share of the gradient."""
+
     rank: int
     row: int
     position: int
@@ -154,13 +176,13 @@ class OfOneStep(Versioned):
     gradloc_version: str | None = None
     host: str | None = None
     time: str | None = None  # ISO 8601, in UTC
-    global_step: int
+    global_step: int  # one batch of rollouts
     step_is_counted: bool = False  # the host gave no step number, so GradLoc counted its updates
-    epoch: int
-    mini_batch: int
+    epoch: int  # a pass over that batch
+    mini_batch: int  # the optimizer step within the epoch
     grad_norm: float
     seconds: float | None = None
-    profile: Profile | None = None
+    profile: Profile | None = None  # if a sweep ran
 
     @property
     def update(self) -> tuple[int, int, int]:
@@ -171,12 +193,13 @@ class OfOneStep(Versioned):
 class Record(OfOneStep):
     """One spike without its texts. They are nearly all of its bytes, so readers load them only to show them."""
 
-    verdict: str
+    verdict: str  # input, sequence, tokens, diffuse or unattributed, as docs/method.md defines them
     culprits: list[Culprit]
     sequences: list[Blamed]
     inputs: list[Input]
-    norm_threshold: float | None = None
-    threshold: float | None = None
+    norm_threshold: float | None = None  # the limit on `grad_norm`
+    threshold: float | None = None  # the limit for one token
+    # Why the search did not run or finish:
     # not_reproducible, not_replayable, inconclusive, budget, backed_off, no_memory, error, interrupted or ordinary
     reason: str | None = None
     complete: bool = True  # false if the search ended early or did not run
@@ -186,11 +209,11 @@ class Record(OfOneStep):
     sweeps: int = 0
     sweep_passes: int = 0
     replay_noise: float | None = None  # the relative error between two equal probes, if it was measured
-    remainder_norm: float | None = None
+    remainder_norm: float | None = None  # the norm without what is blamed
     remainder_method: str | None = None  # subtracted or replayed; None if nothing was taken out
     remainder_verdict: str | None = None  # quiet, diffuse or unattributed
     unexplained_share: float | None = None  # 1 minus the share of what is blamed
-    cause: str | None = None
+    cause: str | None = None  # a name from docs/causes.md
     explanation: str | None = None
     advice: Advice | None = None
     path: list[PathStep] = field(default_factory=list)
@@ -220,11 +243,15 @@ class RowText:
 
 @dataclass(kw_only=True)
 class RecordWithTexts(Record):
+    """One spike as its file holds it, with the text of each blamed row."""
+
     texts: list[RowText] = field(default_factory=list)
 
 
 @dataclass
 class Alert:
+    """A warning that was logged. `rule` is the run's cause, or `level_moved`."""
+
     rule: str
     message: str
 
@@ -243,6 +270,8 @@ class Conclusion:
 
 @dataclass
 class OptimizerStep:
+    """One update within a global step. Its norm is from before any remedy, and `action` is as in `Remedy`."""
+
     epoch: int
     mini_batch: int
     grad_norm: float | None = None
