@@ -1,6 +1,7 @@
 """The stored sample, bad input, a loop of one's own, and the disk budget. No ranks are needed."""
 
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.distributed import checkpoint
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import gradloc
@@ -100,6 +102,25 @@ def test_a_checkpoint_that_is_no_model_folder_gets_its_command(tmp_path, refusal
     (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / file).touch()
     assert cure.format(tmp_path) in refusal(RECORD, tmp_path, "--device", "cpu")
+
+
+def test_the_command_given_for_accelerates_shards_makes_a_model_folder(tmp_path, refusal):
+    weights = {"model": load_file(MODEL / "model.safetensors")}  # as accelerate's save_fsdp_model nests them
+    checkpoint.save(weights, checkpoint_id=tmp_path / "pytorch_model_fsdp_0", no_dist=True)
+    merge = shlex.split(refusal(RECORD, tmp_path).partition("--model merged: ")[2])
+    subprocess.run([Path(sys.executable).with_name(merge[0]), *merge[1:]], cwd=tmp_path, check=True, timeout=180)
+    shutil.copy(MODEL / "config.json", tmp_path / "merged")
+    result = gradloc.replay(RECORD, tmp_path / "merged")
+    assert (result.conclusion, result.weights.state, result.warnings) == ("data", "same", [])
+
+
+def test_a_folder_of_checkpoints_gets_the_one_to_use(copied, tmp_path, refusal):
+    record = json.loads(copied.read_text())
+    for step in (4, 9, 10, 12):
+        (tmp_path / f"global_step_{step}").mkdir()
+    for step, action, cure in [(10, "none", "step_9"), (10, "stopped", "step_10"), (3, "none", "the run began with.")]:
+        copied.write_text(json.dumps(record | {"global_step": step, "remedy": {"action": action}}))
+        assert refusal(copied, tmp_path).rstrip().endswith(cure)
 
 
 def test_another_vocabulary_is_refused(tmp_path, refusal):

@@ -10,20 +10,33 @@ from gradloc._tools.replay import files
 from gradloc._tools.replay.result import CannotReplay
 from gradloc._tools.report import command
 
+_DETAILS = """\
+Give --model verl's global_step_N, TRL's checkpoint-N, or any folder that
+save_pretrained wrote. Keep a LoRA adapter unmerged. A sharded checkpoint must
+be merged first, and the error then gives the whole command:
+  verl, FSDP      python -m verl.model_merger merge --backend fsdp ...
+  verl, Megatron  the same with --backend megatron, which needs a GPU
+  TRL, FSDP       accelerate merge-weights ...
+verl's merger rounds the weights to bfloat16, so the replay in float32 then
+differs from the others only in its arithmetic.
+
+A replay needs transformers 4.56 or later, and the .safetensors file beside the
+record, which older records lack. The device must hold the model and its
+gradient in float32. The loss's derivative is taken as recorded. The rollout
+engine, images, dropout, packing and expert routes are not replayed.
+"""
+
 
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="gradloc replay",
-        description="Run a spike's blamed rows again on one device, and say whether the spike is in the data, the "
-        "weights or the numerics.",
+        description="Run a spike's blamed rows again on one device, and say whether the spike is in\n"
+        "the data, the weights or the numerics.",
+        epilog=_DETAILS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("record", metavar="RECORD", type=Path, help="a spike_*.json file")
-    parser.add_argument(
-        "--model",
-        metavar="PATH",
-        required=True,
-        help="the last checkpoint before the spike. If it has to be merged first, the error gives the command",
-    )
+    parser.add_argument("--model", metavar="PATH", required=True, help="the last checkpoint before the spike")
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU, if there is one)")
     parser.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
     arguments = parser.parse_args(argv)

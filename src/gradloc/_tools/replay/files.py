@@ -8,6 +8,7 @@ from gradloc._record import Record
 from gradloc._storage import ROWS_SUFFIX
 from gradloc._tools.replay.result import CannotReplay
 from gradloc._tools.report.load import Unreadable, load
+from gradloc._tools.report.overview import checkpoints_in
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model.bin", "pytorch_model-*.bin", "adapter_model.*")
 
@@ -43,9 +44,13 @@ def read_record(path: Path) -> Record:
 
 def which_checkpoint(record: Record) -> str:
     step = record.global_step
-    if record.remedy and record.remedy.action == "stopped":
+    if _stopped(record):
         return f"The run stopped at this spike, so the checkpoint of step {step} holds exactly its weights."
     return f"Use the last checkpoint before step {step}, or else the model that the run began with."
+
+
+def _stopped(record: Record) -> bool:
+    return record.remedy is not None and record.remedy.action == "stopped"
 
 
 def model_folder(given: str | os.PathLike[str], record: Record) -> Path:
@@ -57,6 +62,10 @@ def model_folder(given: str | os.PathLike[str], record: Record) -> Path:
     for folder in (path, actor / "huggingface", actor / "model" / "huggingface"):
         if any(next(folder.glob(pattern), None) for pattern in _WEIGHTS):
             return folder
+    if saved := checkpoints_in(path):
+        earlier = [each.path for each in saved if each.step < record.global_step + _stopped(record)]
+        cure = f"Give --model {shlex.quote(str(earlier[-1]))}" if earlier else which_checkpoint(record)
+        raise CannotReplay(f"{path} is a folder of checkpoints, not one model. {cure}")
     if actor.name == "huggingface":  # verl puts the config there even when the weights are elsewhere
         actor = actor.parent.parent if actor.parent.name == "model" else actor.parent
     raise CannotReplay(f"{path} holds no weights in transformers' format. {_conversion(actor)}")
@@ -68,7 +77,7 @@ def _conversion(folder: Path) -> str:
         return f"Merge verl's FSDP shards, then give --model merged: {merge} fsdp"
     if (folder / "dist_ckpt").is_dir() or (folder / "model" / "dist_ckpt").is_dir():
         tied = "adding --tie-word-embedding if the model ties them"
-        return f"Merge verl's Megatron shards, {tied}, then give --model merged: {merge} megatron"
+        return f"Merge verl's Megatron shards on a GPU, {tied}, then give --model merged: {merge} megatron"
     if (shards := folder / "pytorch_model_fsdp_0").is_dir():
         return (
             "Merge the FSDP shards, copy the model's config.json to the result, then give --model merged: "

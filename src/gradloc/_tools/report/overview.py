@@ -36,10 +36,9 @@ class Repeated:
         return f"(Given {len(self.steps):,} times, last at step {self.steps[-1]}.)"
 
 
-def checkpoints(run: Run) -> list[Checkpoint]:
-    """Those beside the dump folder, or in it, the earliest first."""
-    folder = run.folder.resolve()
-    paths = [path for parent in (folder.parent, folder) for path in parent.glob("[gc]*[-_][0-9]*") if path.is_dir()]
+def checkpoints_in(*folders: Path) -> list[Checkpoint]:
+    """The earliest first."""
+    paths = [path for folder in folders for path in folder.glob("[gc]*[-_][0-9]*") if path.is_dir()]
     found = [Checkpoint(int(match[1]), path) for path in paths if (match := _CHECKPOINT.fullmatch(path.name))]
     return sorted(found, key=lambda checkpoint: checkpoint.step)
 
@@ -49,7 +48,7 @@ def last_good_checkpoint(run: Run, conclusion: Conclusion) -> tuple[Checkpoint |
     if conclusion.since_step is None:
         return None, ""
     good = conclusion.since_step - 1 if conclusion.last_good_step is None else conclusion.last_good_step
-    saved = checkpoints(run)
+    saved = checkpoints_in(run.folder.resolve().parent, run.folder.resolve())
     if earlier := [checkpoint for checkpoint in saved if checkpoint.step <= good]:
         return earlier[-1], f"The last good checkpoint is {earlier[-1].path}"
     if saved:
