@@ -213,6 +213,14 @@ def test_the_metric_chart_is_never_empty_or_misnamed(visit):
     shows("Advantage size", 0.7)
 
 
+@pytest.mark.parametrize(("shift", "name"), [(0.4, "Policy shift within a batch"), (None, "Size of the last update")])
+def test_the_metric_chart_opens_with_the_evidence_that_the_cause_rests_on(visit, shift, name):
+    metrics = {"gradloc/update/policy_shift": shift, "gradloc/update/estimated_kl": 0.2, "gradloc/probes": 3}
+    conclusion = {"state": "at_risk", "cause": "step_size", "since_step": 1}
+    page = visit(health=[health_line(1) | {"metrics": metrics, "conclusion": conclusion}])
+    expect(page.locator("#metric option:checked")).to_have_text(name)
+
+
 def test_a_link_names_its_step_and_carries_the_filter(visit, tmp_path):
     page = visit(*every_kind())
     listed = page.locator("#spikes a b")
@@ -321,6 +329,8 @@ def test_two_runs_are_laid_over_each_other(visit, tmp_path):
     expect(page.locator(".parting h1")).to_contain_text("first part at step 31, in entropy (1.2 against 0.8")
     assert [len(plotted(page, "timeline", name)) for name in ("sound", "dead")] == [4, 4]
     expect(page.locator("nav h2")).to_have_text("Spikes of dead")
+    legend = set(page.locator("#timeline .legendtext").all_text_contents())
+    assert {"threshold (dead)", "spike (dead)", "onset of trouble (dead): step 30"} <= legend
 
 
 def test_markup_stays_text_and_nothing_overflows_a_phone(visit):

@@ -191,6 +191,12 @@ def test_cause_and_advice_come_first_and_the_path_on_request(tmp_path, show):
     assert "the likeliest token" in show(tmp_path, "--step", 3, "--path").out
 
 
+def test_terms_are_explained_where_they_appear(tmp_path, show):
+    out = show(write_run(tmp_path, [full(profile=profile(3, rare=0.9))]), "--step", 3).out
+    assert "trainer's over rollout engine's probability: 162,755" in out
+    assert "Probability: what the trainer gives the token" in out
+
+
 def test_a_term_that_holds_the_whole_gradient_is_shown(tmp_path, show):
     alone = profile(3)
     alone["facets"]["term"] = [{"label": "auxiliary", "share": 1.0, "token_share": 1.0}]

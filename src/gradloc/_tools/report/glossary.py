@@ -94,10 +94,16 @@ _GAINS = {
     "root": ("Longest useful step", "the multiple of the step at which its gain is zero; under 1 is too long"),
     "prompts": ("Prompts behind the gain", "how many prompts the estimate rests on"),
 }
+"""Let D be an update's change to a response's log-prob, and d the difference between responses with a positive and a
+negative advantage. An update scaled by s changes a prompt's log-odds of success by about `s dE[D] + s² dVar[D] / 2`.
+
+`held_out/` is free, but needs several mini-batches, and shows no gain when prompts have little in common. `in_sample/`
+flatters the update. In a large batch, metrics by prompt use a sample of some dozens.
+"""
 _ROWS = {"held_out": "rows not yet trained on", "in_sample": "rows just trained on"}
 
 EVIDENCE = {
-    "step_size": "update/estimated_kl",
+    "step_size": "update/policy_shift",  # With one update on a batch it has no value, and the estimate comes next.
     "no_signal": "health/zero_variance_share",
     "advantage_mismatch": "pipeline/advantage_agreement",
     "temperature_mismatch": "pipeline/gap_bend",
@@ -144,6 +150,25 @@ FACTORS = {
     "KL or entropy": "the pull of those terms of the loss",
     "Jacobian": "the model's own gradient for the token",
 }
+FACTS = {
+    "probability": "the trainer's probability",
+    "rollout_ratio": "trainer's over rollout engine's probability",
+    "row_rollout_ratio": "the row's geometric mean of that ratio",
+    "unsampled_in_row": "tokens in row that the policy cannot have sampled",
+    "old_log_probs_are_rollout": "the old log-probs are the rollout engine's",
+    "masked": "the attention mask hides this position",
+    "first_bad_layer": "first layer that is not finite",
+    "first_bad_pass": "pass in which that happens",
+    "gap": "log-prob gap between trainer and rollout engine",
+    "gap_on_rollout_routes": "that gap with the engine's experts",
+    "routes_differ": "the rollout engine chose other experts",
+    "routes_differ_in": "layers where it did",
+    "differing_route_share": "part of the routes that differ",
+    "router_margin": "router's narrowest lead of a chosen expert",
+    "usual_router_margin": "usual lead",
+    "router_margin_layer": "layer of the narrowest",
+}
+"""Plain words for the keys of a blamed thing's `evidence` that do not explain themselves."""
 TABLES = {
     "samples": "each blamed sample, by your own id, as gradloc prepare-data --exclude takes it",
     "recurring": "each thing that appears in two or more spikes",

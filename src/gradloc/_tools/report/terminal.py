@@ -78,5 +78,6 @@ def print_profile(console: Console, record: OfOneStep, profile: Profile, usual: 
     legend = "Tokens is a label's part of the tokens, and Share its part of the gradient."
     legend += " Usual is its median share before any trouble." if usual else " Healthy steps are uneven too."
     legend += f" --all adds {words.count(len(facets) - len(shown), 'facet')}." if len(shown) < len(facets) else ""
-    body: list[RenderableType] = [rows, plain(legend, "dim")] if shown else []
+    terms = [f"{name}: {meaning}" for name, meaning in map(glossary.facet, shown) if meaning]
+    body: list[RenderableType] = [rows, lines([legend, *terms], "dim")] if shown else []
     section(console, "Where the gradient lies", plain(profiles.caption(record, profile)), *body)

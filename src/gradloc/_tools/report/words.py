@@ -12,7 +12,7 @@ from typing import Any
 from gradloc._record import Advice, Blamed, Conclusion, Culprit, Input, Missing, OfOneStep, Record, Token
 from gradloc._text import printable
 from gradloc._tools.report.attempts import ORDINARY
-from gradloc._tools.report.glossary import VERDICTS
+from gradloc._tools.report.glossary import FACTS, VERDICTS
 from gradloc._tools.report.load import HEALTH_LOG, RECORDS, Run
 
 UNDEFINED = "–"
@@ -149,7 +149,8 @@ def size(item: Blamed, record: Record) -> str:
 
 def evidence(item: Blamed) -> str:
     """A flag is named only if it is set."""
-    known = ((name(key), entry) for key, entry in (item.evidence or {}).items() if entry is not False)
+    facts = (item.evidence or {}).items()
+    known = ((FACTS.get(key) or name(key), entry) for key, entry in facts if entry is not False)
     return " · ".join(key if entry is True else f"{key}: {value(entry)}" for key, entry in known if entry is not None)
 
 

@@ -11,6 +11,7 @@ const charts = (() => {
   const known = (values) => values.filter((value) => value !== null);
   const axis = (own) => ({ gridcolor: colour("line"), linecolor: colour("line"), zeroline: false, ...own });
   const yAxis = (own) => axis({ exponentformat: "e", fixedrange: true, ...own });
+  const ofMain = (run, name) => (run.runs.length > 1 ? `${name} (${run.runs[run.main].name})` : name);
   let normScale = null;
 
   function draw(element, traces, { xaxis, ...rest }) {
@@ -118,8 +119,8 @@ const charts = (() => {
   function landmarks(run) {
     const { onset, checkpoint } = run.runs[run.main];
     const marks = [
-      ["last good checkpoint", checkpoint, "good"],
-      ["onset", onset, "spike"],
+      [ofMain(run, "last good checkpoint"), checkpoint, "good"],
+      [ofMain(run, "onset of trouble"), onset, "spike"],
       ...run.partings.map((step) => ["runs part", step, "ink"]),
     ];
     return marks.filter(([, step]) => step !== null).map(([name, step, shade]) => ({
@@ -161,11 +162,11 @@ const charts = (() => {
     };
     const floor = 10 ** scale.axis.range[0];
     traces.push(
-      { ...line("threshold", threshold, scale, { color: colour("muted"), width: 1, dash: "dash" }), hoverinfo: "skip", hovertemplate: null },
-      markers("warning", warnings.map((each) => ({ ...each, y: floor })), { symbol: "triangle-up", size: 11, color: colour("warn") }),
+      { ...line(ofMain(run, "threshold"), threshold, scale, { color: colour("muted"), width: 1, dash: "dash" }), hoverinfo: "skip", hovertemplate: null },
+      markers(ofMain(run, "warning"), warnings.map((each) => ({ ...each, y: floor })), { symbol: "triangle-up", size: 11, color: colour("warn") }),
       markers("spike without a record", placed(unrecorded), { symbol: "circle-open", size, color: colour("spike") }),
       clickable("abandoned spike", (spike) => spike.abandoned, "circle", "faint"),
-      clickable("spike", (spike) => !spike.abandoned, "circle", "spike"),
+      clickable(ofMain(run, "spike"), (spike) => !spike.abandoned, "circle", "spike"),
     );
     normScale = scale;
     return { scale, traces };
