@@ -1,12 +1,17 @@
 """Choose how much of each spike goes into the page, so that its size is bounded however long the run."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import chain, zip_longest
 from typing import Any
 
 from gradloc._record import Blamed, Record, RowText
 from gradloc._tools.report import excerpt, payload, profiles, timeline, words
 from gradloc._tools.report.load import Spike, Unreadable
+from gradloc._tools.report.patterns import Recurrence
+
+_MOST_LINKED = 5_000
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,20 @@ class Detail:
     data: dict[str, Any]
     notes: list[str]
     left_out: list[str]
+
+
+def linked_places(entries: Iterable[Recurrence], allowance: Allowance) -> defaultdict[int, set[int]]:
+    """For each spike, the places beyond the allowance that a recurring entry leads to, as far as there is room.
+
+    Every entry's first spike comes before any entry's second, since that is the one that a click opens.
+    """
+    in_turn = filter(None, chain.from_iterable(zip_longest(*(entry.places.items() for entry in entries))))
+    linked, room = defaultdict[int, set[int]](set), _MOST_LINKED
+    for index, place in in_turn:
+        if room and place >= allowance.blamed and place not in linked[index]:
+            linked[index].add(place)
+            room -= 1
+    return linked
 
 
 def detail(spike: Spike, allowance: Allowance, linked: Collection[int], usual: profiles.Usual) -> Detail:

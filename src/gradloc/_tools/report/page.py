@@ -4,7 +4,7 @@ import base64
 import hashlib
 import os
 import shlex
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -18,7 +18,7 @@ from markupsafe import Markup
 from gradloc._record import Conclusion
 from gradloc._text import printable
 from gradloc._tools.report import command, compare, glossary, overview, patterns, payload, profiles, timeline, words
-from gradloc._tools.report.detail import Allowance, detail
+from gradloc._tools.report.detail import Allowance, detail, linked_places
 from gradloc._tools.report.explain import conclusion_of
 from gradloc._tools.report.load import Run, Unreadable, load
 from gradloc._version import __version__
@@ -26,6 +26,7 @@ from gradloc._version import __version__
 _SCRIPTS = ("shared.js", "charts.js", "profile.js", "spike.js", "list.js", "page.js")
 _WORST_FIRST = ("failed", "at_risk", "healthy", "too_early")
 _SPIKES_IN_A_PACK = 50
+_MOST_RECURRING = 1_000  # of each kind; the download has them all
 # Downloads get the room that the rest leaves of this size, and never less than the least.
 _MOST_BYTES, _LEAST_FOR_DOWNLOADS = 14_000_000, 500_000
 
@@ -109,7 +110,8 @@ def _render(subjects: Sequence[Subject], partings: Sequence[tuple[Subject, compa
 
     main = min(subjects, key=lambda each: (*_WORST_FIRST, each.conclusion.state).index(each.conclusion.state))
     run, usual = main.run, profiles.usual(main.run, main.conclusion)
-    recurring = patterns.recurring(run.listed)
+    every = patterns.recurring(run.listed)
+    recurring = {title: entries[:_MOST_RECURRING] for title, entries in every.items()}
     timelines = [
         timeline.timeline(each.run, each.conclusion) | {"name": timeline.label(each.name)} for each in subjects
     ]
@@ -134,6 +136,7 @@ def _render(subjects: Sequence[Subject], partings: Sequence[tuple[Subject, compa
         main=main,
         partings=partings,
         data=data,
+        unlisted=sum(len(every[title]) - len(entries) for title, entries in recurring.items()),
         verdicts=_tally(run, [[spike.record.verdict] for spike in run.listed]),
         causes=_tally(run, [patterns.causes(spike.record) for spike in run.listed]),
         packs={name: Markup(pack) for name, pack in packs.items()},
@@ -150,11 +153,8 @@ def _spike_packs(
     environment: jinja2.Environment, run: Run, recurring: dict[str, list[patterns.Recurrence]], usual: profiles.Usual
 ) -> Iterator[str]:
     """Each spike's view and data. The browser unpacks a pack when one of its spikes is opened."""
-    linked = defaultdict(set)
-    for entry in (entry for entries in recurring.values() for entry in entries):
-        for index, place in entry.places.items():
-            linked[index].add(place)
     allowance, template = Allowance.among(run.listed), environment.get_template("spike.html")
+    linked = linked_places((entry for entries in recurring.values() for entry in entries), allowance)
     for start in range(0, len(run.listed), _SPIKES_IN_A_PACK):
         views = []
         for index, spike in enumerate(run.listed[start : start + _SPIKES_IN_A_PACK], start):

@@ -105,7 +105,7 @@ const spikeList = (() => {
       box.append(...entries.slice(0, FIRST_ENTRIES).map(button));
       if (!entries.length) box.append(make("p", "None appears twice.", "muted"));
       if (entries.length <= FIRST_ENTRIES) continue;
-      const more = box.appendChild(make("button", `Show all ${entries.length.toLocaleString("en")}`, "more"));
+      const more = box.appendChild(make("button", `Show ${(entries.length - FIRST_ENTRIES).toLocaleString("en")} more`, "more"));
       more.addEventListener("click", () => {
         entries.slice(FIRST_ENTRIES).forEach((entry) => box.append(button(entry)));
         more.nextElementSibling.focus();

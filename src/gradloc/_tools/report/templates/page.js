@@ -50,11 +50,13 @@
     drawRun(state);
     if (!run.spikes.length) return;
     spikeList.draw(run, state, choice);
+    byId("absent").hidden = byId("elsewhere").hidden = true;
     if (!content) return spikeView.showNone();
     const token = spikeView.show(run, choice.opened, content, choice.place);
     const step = String(run.spikes[choice.opened].address.step);
     byId("absent").hidden = (state.step ?? step) === step;
     byId("absent").textContent = `No spike of step ${state.step} is listed here. This one is of step ${step}.`;
+    byId("elsewhere").hidden = !choice.place || all(".blamed").some((each) => Number(each.dataset.place) === choice.place);
     if (sight) token.scrollIntoView({ block: sight });
   }
 
