@@ -23,6 +23,10 @@ from gradloc._tools.report.explain import conclusion_of
 from gradloc._tools.report.load import Run, Unreadable, load
 from gradloc._version import __version__
 
+_DESCRIPTION = (
+    "Write how a run went to one HTML page that works offline. Link to a spike with FILE#step=12, and move between "
+    "spikes with j and k. For a long run, the page shortens each spike and thins the curves, and says so."
+)
 _SCRIPTS = ("shared.js", "charts.js", "profile.js", "spike.js", "list.js", "page.js")
 _WORST_FIRST = ("failed", "at_risk", "healthy", "too_early")
 _SPIKES_IN_A_PACK = 50
@@ -41,7 +45,7 @@ class Subject:
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = command.parser_for("report", "Write how a run went to one HTML page that works offline.")
+    parser = command.parser_for("report", _DESCRIPTION)
     parser.add_argument("others", metavar="OTHER", type=Path, nargs="*", help="runs to lay over the first")
     parser.add_argument(
         "--output", type=Path, default="gradloc_report.html", metavar="FILE", help="the page (default: %(default)s)"
