@@ -213,7 +213,7 @@ class Trigger:
         usual = [math.exp(median(logs)) * scale for logs, scale in zip(levels, sums.scales, strict=True)]
         margins = [_margin(logs) if warm and familiar else _UNFAMILIAR_MARGIN for logs in levels]
         limit = min(norm * margin for norm, margin in zip(usual, margins, strict=True))
-        # Steep tokens make the norm vary, and hide a rise. They change neither the last layers' gradients nor the loads.
+        # Steep tokens make the norm vary, and hide a rise. They change neither the last layers nor the loads.
         usual_factors, least = self._has_usual_factors(seen), _LEAST_RISE * min(usual)
         grown = max(_excess(seen.top, _tops(steps)), 0 if usual_factors else sums.load / _MOST_MARGIN)
         if warm and familiar and grown > 1:
