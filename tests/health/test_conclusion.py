@@ -1,17 +1,20 @@
 """The conclusion on made-up health logs, for shapes of runs that take long to train."""
 
+import json
+import random
+
 import pytest
 
 from gradloc import Settings
 from gradloc._diagnose.advice import Host
-from gradloc._diagnose.conclusion import RunDiagnosis
+from gradloc._diagnose.conclusion import RunDiagnosis, sentence
 from gradloc._record import HealthLine, OptimizerStep
 
 
-def conclusions(steps, updates=2):
-    """Each step is its reward and some further metrics."""
-    diagnosis, found = RunDiagnosis(Host("", Settings())), []
-    for number, (reward, more) in enumerate(steps, 1):
+def conclusions(steps, updates=2, *, diagnosis=None, first=1):
+    """Each step is its reward and some further metrics, and perhaps the action taken."""
+    diagnosis, found = diagnosis or RunDiagnosis(Host("", Settings())), []
+    for number, (reward, more, *action) in enumerate(steps, first):
         metrics = {"health/reward": reward, "health/reward_std": 0.5} | more
         line = HealthLine(
             format_version=2,
@@ -19,7 +22,7 @@ def conclusions(steps, updates=2):
             global_step=number,
             metrics={f"gradloc/{name}": value for name, value in metrics.items()},
             warnings=[],
-            steps=[OptimizerStep(0, index, 1.0, None, False, "none", None) for index in range(updates)],
+            steps=[OptimizerStep(0, index, 1.0, None, False, *action or ["none"], None) for index in range(updates)],
         )
         found.append(diagnosis.observe(line))
     return found
@@ -79,3 +82,104 @@ def test_an_update_that_leaves_no_advantages_is_still_seen():
 def test_log_probs_are_misaligned_only_if_a_shift_removes_the_gap(ratio, named):
     last = conclusions([(0.5, {"pipeline/gap": 3.0, "pipeline/gap_when_shifted": ratio})] * 6)[-1]
     assert last.state == "at_risk" and (last.cause == "misaligned_log_probs") == named
+
+
+def drifting(gaps, directions):
+    """Ten steps on which the engine agrees, and then these."""
+    pairs = [*[(1e-6, 0.0)] * 10, *zip(gaps, directions, strict=True)]
+    return [(0.5, {"pipeline/gap": gap, "pipeline/gap_with_advantage": direction}) for gap, direction in pairs]
+
+
+@pytest.mark.parametrize(
+    ("gaps", "directions"),
+    [([0.27, 0.13, 0.19], [0.01, 0.15, 0.16]), ([0.009, 0.018, 0.03], [0.0] * 3)],
+    ids=["an uneven gap that favours the better responses", "a small gap that climbs"],
+)
+def test_a_stale_engine_is_named_on_its_third_batch(gaps, directions):
+    last = conclusions(drifting(gaps, directions))[-1]
+    assert (last.cause, last.since_step) == ("stale_rollout", 11)
+
+
+def test_an_engine_that_turns_coarse_is_not_stale_when_its_gap_swings_upward():
+    gaps = [0.16, 0.08, 0.053, 0.084, 0.14, 0.2, 0.095, 0.1]
+    directions = [-0.02, 0.03, 0.08, 0.12, 0.1, -0.08, -0.08, -0.04]
+    assert "stale_rollout" not in {each.cause for each in conclusions(drifting(gaps, directions))}
+
+
+def test_a_gap_that_climbed_by_chance_and_fell_back_is_forgotten():
+    found = conclusions(drifting([0.05, 0.07, 0.1] + [0.06, 0.05] * 7, [0.0] * 17))
+    assert found[12].cause == "stale_rollout" and "last seen at step 13" in found[16].explanation
+    assert found[-1].state == "healthy"
+
+
+@pytest.mark.parametrize("advantage", [0.7, 0.02])
+def test_an_estimated_move_does_not_depend_on_the_scale_of_the_advantages(advantage):
+    batch = {"health/advantage_size": advantage, "health/zero_variance_share": 0.3}
+    steps = [(0.8, batch | {"update/estimated_kl": kl}) for kl in [0.0] * 10 + [0.8, 0.01, 0.0, 0.6]]
+    *_, alone, _, _, twice = conclusions(steps, updates=1)
+    assert alone.state == "healthy"
+    # Step 11 estimates the update of step 10.
+    assert (twice.cause, twice.since_step) == ("step_size", 10) and "estimate" in twice.explanation
+
+
+def test_moves_on_rounding_noise_are_not_blamed_on_the_learning_rate():
+    def cause(flat):
+        return conclusions([(0.1, {"update/policy_shift": 0.5, "health/zero_variance_share": flat})] * 10)[-1].cause
+
+    assert (cause(1.0), cause(0.5)) == (None, "step_size")
+
+
+def around(levels, noise=0.02, seed=0):
+    draw = random.Random(seed)
+    return [(draw.gauss(level, noise), {}) for level in levels]
+
+
+def test_one_bad_batch_is_no_fall():
+    assert "failed" not in {each.state for each in conclusions(around([0.8] * 20 + [0.1] + [0.8] * 20))}
+
+
+@pytest.mark.parametrize("length", [2, 4, 6])
+def test_a_dip_is_over_two_steps_after_it_has_passed(length):
+    found = conclusions(around([0.8] * 20 + [0.3] * length + [0.8] * 30))
+    assert (found[19 + length].state, found[19 + length].since_step) == ("failed", 21)
+    assert {each.state for each in found[21 + length :]} == {"healthy"}
+    assert f"dipped from step 21 to {20 + length}, and recovered" in found[-1].explanation
+
+
+def test_a_fall_is_not_over_with_half_of_it_made_up_nor_with_two_lucky_steps():
+    for levels in ([0.2] * 6 + [0.5] * 30, [0.4] * 20 + [0.8] * 2 + [0.4] * 5):
+        assert {each.state for each in conclusions(around([0.8] * 20 + levels))[23:]} == {"failed"}
+
+
+def test_noise_on_a_long_plateau_is_rarely_a_fall():
+    runs = [conclusions(around([0.3 + min(step, 30) / 100 for step in range(300)], 0.06, seed)) for seed in range(10)]
+    assert sum(any(each.state == "failed" for each in run) for run in runs) <= 1
+
+
+def test_a_fall_is_told_from_the_best_level_and_apart_from_its_cause():
+    wild = {"update/policy_shift": 1.0}
+    steps = [(0.5 + min(step, 10) * 0.03, {}) for step in range(20)] + [(0.8, wild)] * 10 + [(0.0, wild)] * 2
+    last = conclusions(steps)[-1]
+    assert last.explanation.startswith("The reward fell from 0.8 to 0, starting at step 31.")
+    assert (last.since_step, last.last_good_step) == (21, 20) and "before that, from step 21" in last.explanation
+    assert sentence(last).startswith("The run has failed (step_size), and its trouble began at step 21.")
+
+
+def test_a_stall_keeps_its_first_step():
+    last = conclusions([(0.5, {})] * 10 + [(0.5, {}, "skipped")] * 70)[-1]
+    assert (last.state, last.since_step, last.last_good_step) == ("failed", 11, 10)
+
+
+def test_since_counts_global_steps_where_only_some_have_the_evidence():
+    """With four epochs that are each a global step, one step in four is before any update."""
+    gaps = [0.0] * 3 + [0.5] * 2
+    steps = [(0.5, {} if epoch else {"pipeline/pass_gap": gap}) for gap in gaps for epoch in range(4)]
+    last = conclusions(steps)[-1]
+    assert (last.cause, last.since_step) == ("pass_mismatch", 13)
+
+
+def test_since_reaches_back_across_a_resume():
+    before, after, wrong = *(RunDiagnosis(Host("", Settings())) for _ in range(2)), (0.5, {"pipeline/pass_gap": 0.5})
+    conclusions([(0.5, {"pipeline/pass_gap": 0.0})] * 6 + [wrong], diagnosis=before)
+    after.load_state_dict(json.loads(json.dumps(before.state_dict())))
+    assert conclusions([wrong], diagnosis=after, first=8)[-1].since_step == 7

@@ -16,7 +16,8 @@ from gradloc._tools.demo.cases.training import Training, configure
 
 START = 6
 # Steps from a mistake's start to the run's end. The others are named within 3.
-LONGER = {"high_rate": 7, "many_updates": 4, "entropy_bonus": 14, "broken_reward": 5, "z_loss": 12}
+# A step size under 1 nat is not named before step 6, when the reward can show whether the run learns from it.
+LONGER = {"high_rate": 7, "many_updates": 7, "entropy_bonus": 14, "broken_reward": 5, "z_loss": 12}
 DROP = "actor_rollout_ref.actor.gradloc.on_spike=drop"
 
 

@@ -10,11 +10,10 @@ from torch import Tensor
 from gradloc._backends.recorded import RecordedPass
 from gradloc._batch import is_filler, unsampled
 from gradloc._detect.flat import FlatTokens, correlation, on_device, total
+from gradloc._detect.step_sums import LEAST_DOUBT
 
 # A log-prob below this counts as this, so that no single token decides a sum.
 _LEAST = -15.0
-# Above this log-prob, 16 bits no longer tell how much doubt is left.
-_SURE = -0.004
 
 FIELDS = (
     *("scored", "unsampled", "filler"),
@@ -47,7 +46,7 @@ def pipeline_sums(tokens: FlatTokens, vocabulary: int | None, *, fresh: bool) ->
         total(tokens.live & move.isfinite() & (own_old | (not fresh)), move.square()),
         total(compared, gap, gap.square(), gap.abs(), advantage, advantage.square(), gap * advantage),
         total(
-            compared & (trainer.maximum(rollout) < _SURE),
+            compared & (trainer.maximum(rollout) < -LEAST_DOUBT),
             *(odds_gap, odds_gap.square(), odds, odds.square(), odds_gap * odds),
         ),
         total(

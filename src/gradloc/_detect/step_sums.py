@@ -12,7 +12,7 @@ from gradloc._batch import NEGLIGIBLE_ADVANTAGE
 from gradloc._detect.flat import FlatTokens, on_device, total
 
 # In 16 bits a probability above 0.996 reads as 1, but its token still has a gradient.
-_LEAST_DOUBT = 0.004
+LEAST_DOUBT = 0.004
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def step_sums(
 def _token_sums(tokens: FlatTokens, usual_advantage: float, data_size: int) -> Tensor:
     load, weights = (tokens.pull / tokens.weights).nan_to_num(1), tokens.weights / data_size
     advantage = torch.where(tokens.with_advantage, tokens.advantages, load)
-    size, doubt, least = advantage.abs(), tokens.doubt.clamp(min=_LEAST_DOUBT), NEGLIGIBLE_ADVANTAGE * usual_advantage
+    size, doubt, least = advantage.abs(), tokens.doubt.clamp(min=LEAST_DOUBT), NEGLIGIBLE_ADVANTAGE * usual_advantage
     usual = (load.clamp(max=usual_advantage) * doubt).square()
     estimates = (load * weights * doubt).square()
     sums = total(

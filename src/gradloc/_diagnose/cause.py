@@ -12,8 +12,6 @@ class Cause:
     name: str
     explanation: str
     options: tuple[Option, ...]
-    steps: int | None = None
-    """For a run: how many global steps its evidence spans, if that varies."""
 
 
 DROP = Option("Step without what is blamed.", "on_spike", "drop")

@@ -8,8 +8,10 @@ from typing import Any
 
 from gradloc._diagnose import run_causes
 from gradloc._diagnose.advice import Host, Option, advise
-from gradloc._diagnose.history import History, RewardTrend
-from gradloc._diagnose.run_causes import CLIMB, TESTS, Run, entropy_rise
+from gradloc._diagnose.history import History
+from gradloc._diagnose.reward import RewardTrend
+from gradloc._diagnose.run import Run
+from gradloc._diagnose.run_causes import CLIMB, TESTS, entropy_rise
 from gradloc._diagnose.wording import number, where_it_lies
 from gradloc._record import Advice, Alert, Conclusion, HealthLine, Profile
 from gradloc._settings import MOST_OVERFLOWS
@@ -57,6 +59,7 @@ class RunDiagnosis:
         self._profile: Profile | None = None
         self._profiled: list[str] = []  # the turns of the run that have had their profile
         self._step = 0
+        self._stalled_since: int | None = None
 
     @property
     def discrepancy_growth(self) -> float:
@@ -87,13 +90,13 @@ class RunDiagnosis:
         self._take_in(line)
         held = [name for name, each in self._symptoms.items() if each.until == self._step]
         self._step, fell = line.global_step, self._reward.fall is not None
-        run = Run(self._history, self._reward, self._host, self._profile, held)
-        for test, steps in TESTS.items():
+        run = Run(self._step, self._history, self._reward, self._host, self._profile, held)
+        for test in TESTS:
             name, earlier = test.__name__, self._symptoms.get(test.__name__)
-            if cause := test(run):
-                first = max(self._step + 1 - (cause.steps or steps), self._totals["first_step"])
-                spikes = self._spikes.get(cause.name)
-                since = earlier.since if earlier else min(first, spikes.since) if spikes else first
+            if found := test(run):
+                cause, since = found
+                known = [each.since for each in (earlier, self._spikes.get(cause.name)) if each]
+                since = max(min([since, *known]), self._totals["first_step"])
                 advice = advise(cause.options, self._host)
                 self._symptoms[name] = Symptom(cause.name, cause.explanation, advice, since, self._step)
             elif earlier and not self._reward.sagging and self._step - earlier.until >= _FORGOTTEN:
@@ -115,20 +118,20 @@ class RunDiagnosis:
 
     def _take_in(self, line: HealthLine) -> None:
         metrics = {name.removeprefix("gradloc/"): value for name, value in line.metrics.items()}
+        history, now = self._history, line.global_step
         for name, value in metrics.items():
             if name.startswith(_SERIES):
-                self._history.add(name, value)
-        for name, value in run_causes.moves(metrics, len(line.steps), self._history).items():
-            self._history.add(name, value)
+                history.add(name, value, now)
+        run_causes.note_moves(history, metrics, len(line.steps), now, self._step)
         # Where each epoch is a global step of its own, the same rewards come several times.
         if (reward := metrics.get("health/reward")) is not None and any(step.epoch == 0 for step in line.steps):
-            self._reward.add(line.global_step, reward, metrics.get("health/reward_std"))
+            self._reward.add(now, reward, metrics.get("health/reward_std"))
         bad = [step for step in line.steps if not math.isfinite(step.grad_norm or 0)]
         lost = [step for step in line.steps if step.action == "skipped" or (step in bad and step.action != "dropped")]
         for name, steps in {"lost_share": lost, "nonfinite_share": bad}.items():
-            self._history.add(name, len(steps) / len(line.steps) if line.steps else None)
+            history.add(name, len(steps) / len(line.steps) if line.steps else None, now)
         totals = self._totals
-        totals["first_step"] = totals["first_step"] if totals["steps"] else line.global_step
+        totals["first_step"] = totals["first_step"] if totals["steps"] else now
         for name, count in {"steps": 1, "updates": len(line.steps), "nonfinite": len(bad)}.items():
             totals[name] += count
         for step in line.steps:
@@ -155,8 +158,10 @@ class RunDiagnosis:
             recurring += [each for each in spikes if fall - _RECURS <= each.until <= fall and each.cause != "unknown"]
         ordered = [*(each for each in recurring if each.cause == "nonfinite"), *lasting, *found, *recurring]
         leading = min(ordered, key=lambda each: each.cause == "unknown", default=None)
-        if leading is None or leading in found:
+        if leading is None or (leading in found and leading.until == self._step):
             return leading
+        if leading in found:
+            return replace(leading, explanation=f"{leading.explanation} This was last seen at step {leading.until}.")
         head = f"The spike at step {leading.until}"
         if leading.count > 1:
             head = f"There have been {leading.count} spikes since step {leading.since}. The last that was searched"
@@ -166,16 +171,25 @@ class RunDiagnosis:
         reward, totals, symptom = self._reward, self._totals, self._leading()
         lost = self._history.last("lost_share", 5) or self._history.last("lost_share", 3)
         stalled = bool(lost) and fmean(lost) > 0.9 and not 0 < totals["overflows"] <= MOST_OVERFLOWS
+        if not stalled:
+            self._stalled_since = None
+        elif self._stalled_since is None:  # the history is too short to tell it later
+            self._stalled_since = self._history.began("lost_share", lambda share: share > 0.5)
         if symptom is None and reward.fall is None and not stalled:
             return self._without_trouble()
 
-        sentences, since = [], self._step + 1 - len(lost) if symptom is None else symptom.since
+        sentences, starts = [], []
         if reward.fall is not None:
             step, best = int(reward.fall[0]), reward.fall[1]
             sentences.append(f"The reward fell from {number(best)} to {number(reward.level)}, starting at step {step}.")
-            since = step if symptom is None else min(since, step)
-        if stalled:
-            sentences.append("The run is not training: its latest updates were all withheld, or not finite.")
+            starts.append(step)
+        if self._stalled_since is not None:
+            step = self._stalled_since
+            sentences.append(f"The run is not training: since step {step}, its updates were withheld, or not finite.")
+            starts.append(step)
+        since = min([*starts, symptom.since] if symptom else starts)
+        if starts and since < min(starts):
+            sentences.append(f"The cause showed before that, from step {since}.")
         if totals["nonfinite"]:
             sentences.append(f"{totals['nonfinite']:,} of {totals['updates']:,} optimizer steps were not finite.")
         symptom = symptom or self._unexplained()
@@ -222,6 +236,8 @@ class RunDiagnosis:
         sentences.append(
             f"The reward is {number(reward.level)}." if reward.rewards else "The log has no rewards to judge by."
         )
+        if reward.dip:
+            sentences.append("It dipped from step {} to {}, and recovered.".format(*reward.dip))
         if totals["spikes"]:
             sentences.append(f"{totals['spikes']:,} of {totals['updates']:,} optimizer steps were spikes.")
         if totals["nonfinite"]:
@@ -239,20 +255,22 @@ class RunDiagnosis:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A version 1 state has the history alone. The profile is not kept, so a run that has turned takes another."""
-        self._history, self._reward = History(state["history"]), RewardTrend(**state.get("reward", {}))
+        self._step = state.get("step", 0)
+        self._history, self._reward = History(state["history"], self._step), RewardTrend(**state.get("reward", {}))
         self._symptoms, self._spikes = (
             {name: Symptom(**each | {"advice": Advice(**each["advice"])}) for name, each in state.get(key, {}).items()}
             for key in ("symptoms", "spikes")
         )
         self._totals, self._said = state.get("totals", self._totals), state.get("said", self._said)
-        self._step = state.get("step", 0)
 
 
 def sentence(conclusion: Conclusion) -> str:
     """The whole conclusion as one paragraph, for a log."""
     state = {"at_risk": "is at risk", "failed": "has failed", "too_early": "is too young to judge"}
     head = f"The run {state.get(conclusion.state, 'is healthy')}"
-    if conclusion.cause:
+    if conclusion.cause and conclusion.state == "failed":
+        head += f" ({conclusion.cause}), and its trouble began at step {conclusion.since_step}"
+    elif conclusion.cause:
         head += f" since step {conclusion.since_step} ({conclusion.cause})"
     parts: Sequence[str] = [
         f"{head}.",
