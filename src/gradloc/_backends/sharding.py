@@ -26,8 +26,9 @@ class HeldPiece(Piece):
         """This piece of its holder, or of the holder's gradient."""
         if tensor is None:
             return None
-        whole = local(tensor).detach()
-        return whole if self.stretch is None else whole.view(-1)[self.stretch]
+        whole = local(tensor)
+        whole = whole.detach() if whole.requires_grad else whole
+        return whole if self.stretch is None else whole[self.stretch]
 
 
 class Sharding:

@@ -165,6 +165,8 @@ def _rounded(values: Tensor, lost: int, carry: Tensor | int) -> Tensor:
 
 
 def _every(piece: Tensor, stride: int) -> Tensor:
+    if (count := piece.numel() // stride) and piece.is_contiguous():  # the same in one call, of which there are many
+        return piece.as_strided((count,), (stride,), piece.storage_offset() + stride - 1)
     return piece.reshape(-1)[stride - 1 :: stride]
 
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from gradloc._backends.base import Backend
+from gradloc._backends.shards import Shard
 
 _SAMPLE = 1 << 20  # elements on each rank
 
@@ -33,9 +34,9 @@ class UpdateSize:
         self._unit = 0.0
         self._fractions = torch.zeros(0)
 
-    def sums(self, device: torch.device, loss_scale: Tensor) -> Tensor:
+    def sums(self, gradient: Shard, loss_scale: Tensor) -> Tensor:
         """At a batch's first step, this rank's part of <G, D>, of its sampling variance, and of the bound's product."""
-        layout, gradient = self._backend.layout, self._backend.gradient()
+        layout, device = self._backend.layout, loss_scale.device
         if self._before is None:
             self._sizes = [0 if piece is None else piece.numel() for piece in gradient]
             self._stride = sum(self._sizes) // _SAMPLE | 1  # an odd stride does not keep to one column of a matrix

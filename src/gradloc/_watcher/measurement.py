@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradloc._backends.base import Backend
 from gradloc._backends.recorded import RecordedPass
+from gradloc._backends.shards import Shard
 from gradloc._batch import PER_TOKEN_EVIDENCE
 from gradloc._detect.flat import FlatTokens
 from gradloc._detect.health import Health
@@ -65,6 +66,7 @@ def measure_step(
 ) -> Measurement | None:
     """None if some rank could not do its part. That rank still joins the collective."""
     device, topology, flat = passes[0].device, backend.topology, None
+    gradient: Shard = []
     sizes = [5, len(backend.layout.layers), len(fields(StepSums)), health.size, update.SIZE]
     vector = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
     (measured, watched, scale, host_norm, wish), squares, sums, health_sums, update_sums = vector.split(sizes)
@@ -73,7 +75,8 @@ def measure_step(
         scale += 1.0 if request.scaler is None else request.scaler.scale(torch.ones((), device=device))
         host_norm += request.host_norm
         wish += float(request.wants_profile and topology.rank == 0)
-        squares += backend.layout.squares(backend.gradient(), device)
+        gradient = backend.gradient()
+        squares += backend.layout.squares(gradient, device)
         if topology.speaks:
             flat = FlatTokens(passes, scale)
         sums += step_sums(passes, flat, squares / scale**2, request.usual_advantage, topology.data_size)
@@ -81,7 +84,7 @@ def measure_step(
     with log.surviving("could not compute the health metrics"):
         health_sums += health.sums(passes, flat, topology.data_rank, fresh=request.fresh, held_out=request.held_out)
         if request.fresh:
-            update_sums += update.sums(device, scale)
+            update_sums += update.sums(gradient, scale)
         watched += 1
         if misfit := passes[0].routes.misfit:
             log.once_for_all("cannot use the rollout's routes", misfit)
