@@ -129,6 +129,14 @@ def test_moves_on_rounding_noise_are_not_blamed_on_the_learning_rate():
     assert (cause(1.0), cause(0.5)) == (None, "step_size")
 
 
+def test_first_moves_that_die_down_with_the_reward_unharmed_raise_no_warning():
+    def causes(shifts):
+        return {each.cause for each in conclusions([(0.5, {"update/policy_shift": shift}) for shift in shifts])}
+
+    assert causes([0.9, 0.5, 0.1, 0.3, 0.15, 0.1, 0.1]) == {None}
+    assert "step_size" in causes([0.1, 0.1, 0.15, 0.3, 0.1, 0.5, 0.9])
+
+
 def around(levels, noise=0.02, seed=0):
     draw = random.Random(seed)
     return [(draw.gauss(level, noise), {}) for level in levels]

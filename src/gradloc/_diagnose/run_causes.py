@@ -166,7 +166,9 @@ def step_size(run: Run) -> Finding:
 
     if (level := level_at(len(series))) < shared.TOO_FAR:
         return None
-    if level < 1 and run.reward.rising and not run.fell and "step_size" not in run.held:  # it moves as it learns
+    # A run moves as it learns, and Adam's first steps are its longest. Estimates are too uneven to show a calming.
+    calmed = name == MEASURED and median(series[-3:]) < shared.TOO_FAR and not run.reward.sagging
+    if level < 1 and (run.reward.rising or calmed) and not run.fell and "step_size" not in run.held:
         return None
     # A policy that has collapsed moves little, so the advice goes by the worst.
     worst = max(map(level_at, range(1, len(series) + 1)))
