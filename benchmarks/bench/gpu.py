@@ -9,11 +9,12 @@ import torch
 from support import faults
 from support.actor import Setup, device
 from support.case import Case
+from torch.backends.cuda import enable_cudnn_sdp
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
 from .stage import Stage
 
-_ROUNDS = 9
+_ROUNDS = 10
 _MICRO_BATCHES = 8
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 # On a GPU: the shape of Qwen2.5-1.5B, and 61,440 positions.
@@ -33,7 +34,10 @@ class _QwenCase(Case):
 
 
 def on_one_device(strategy, rounds=_ROUNDS):
-    healthy = _QwenCase(replace(_BATCH, strategy=strategy, dtype="bfloat16"))
+    # cuDNN's attention gives NaN gradients for rows that are padded on the left, with GradLoc or without.
+    enable_cudnn_sdp(False)
+    # Random weights have a large gradient, and GradLoc would search one that is far above the clip limit.
+    healthy = _QwenCase(replace(_BATCH, strategy=strategy, dtype="bfloat16", config={"grad_clip": 1e3}))
     spiking, stage = copy.deepcopy(healthy), Stage(healthy)
     planted, tau = faults.token_mismatch(spiking, nats=10.0), stage.threshold()
 
@@ -43,6 +47,7 @@ def on_one_device(strategy, rounds=_ROUNDS):
         for name in sorted(actors, reverse=index % 2):
             stage.actor = actors[name]
             steps[name].append(_seconds(stage.update))
+    assert not stage.records(), "a step that was timed as quiet has a record"
 
     def search(name):
         stage.cast(name, spiking, grad_norm_threshold=tau).update()

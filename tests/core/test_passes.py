@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradloc._backends.shards import ShardLayout
 from gradloc._detect.health import Health
+from gradloc._watcher.monitor import Monitor
 
 MICRO_BATCHES = 8
 
@@ -53,8 +54,9 @@ def test_passes_in_bfloat16(ranks, fault, probes, sweeps, replays):
     result = ranks(2, lambda: trial(setup, fault, against_stock=False))[0]
     assert (result.found.verdict, set(result.found.tokens)) == (result.expected.verdict, set(result.expected.tokens))
     assert result.record["probes"] <= probes
-    # Nothing predicts the steep tokens' slope, so their one sweep has to try a second, shorter step.
-    tries = 2 if fault is faults.steep_tokens else 1
+    # Nothing predicts the steep tokens' slope, so their one sweep has to try a second, shorter step. A glitch leaves
+    # the forward pass flat, as a fault of the backward pass does, so its sweep tries a longer one.
+    tries = 2 if fault in (faults.steep_tokens, faults.glitch) else 1
     assert result.record["sweeps"] <= sweeps and result.record["sweep_passes"] <= 2 * MICRO_BATCHES * sweeps * tries
     assert result.record["replay_passes"] <= MICRO_BATCHES * replays
 
@@ -124,3 +126,25 @@ def test_what_a_quiet_step_adds(ranks, settings, added):
     ours, stock = ranks(2, lambda: (count(**settings), count(stock=True)))[0]
     steps = 2
     assert [mine - theirs for mine, theirs in zip(ours, stock, strict=True)] == [0, *[added * steps] * 3]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_sums_are_launched_within_the_last_backward_pass_and_come_out_the_same(ranks, dtype):
+    def train():
+        run, within_backward, sums = Run(Case(Setup(mini=4, dtype=dtype)), grad_norm_threshold="auto"), [], Health.sums
+
+        def noted(*args, **options):
+            within_backward.append(torch._C._current_graph_task_id() >= 0)
+            return sums(*args, **options)
+
+        with mock.patch.object(Health, "sums", noted):
+            metrics = [run.update() for _ in range(2)][-1]
+        return within_backward, {name: value for name, value in metrics.items() if name.startswith("gradloc/")}
+
+    def train_late():
+        with mock.patch.object(Monitor, "sum_early"):
+            return train()
+
+    (early, metrics), (late, expected) = ranks(2, lambda: (train(), train_late()))[0]
+    assert (early, late) == ([True] * 4, [False] * 4)
+    assert metrics == pytest.approx(expected, rel=1e-3) and len(metrics) > 20

@@ -47,4 +47,7 @@ def pins(device: torch.device) -> bool:
 
 def allocated(device: torch.device) -> int:
     """It reads the allocator's books, and does not wait for the device."""
-    return 0 if device.type == "cpu" else int(torch.get_device_module(device).memory_allocated(device))
+    if device.type == "cpu":
+        return 0
+    # `memory_allocated` gives the same, but first flattens and sorts all of the books.
+    return int(torch.get_device_module(device).memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["current"])

@@ -32,6 +32,8 @@ class TorchPass(RecordedPass):
     def __init__(self, forward: Callable[[], Any], batch: MicroBatch, holders: Sequence[Tensor]) -> None:
         super().__init__(batch)
         self.picks: Picks = {}
+        self.after_backward: Callable[[], None] | None = None
+        """Called when all of a backward pass has been handed to the device."""
         self._forward, self._holders = forward, holders
         self._random_state = random_state(self.device)
         self._autocast = torch.is_autocast_enabled(self.device.type), torch.get_autocast_dtype(self.device.type)
@@ -55,16 +57,21 @@ class TorchPass(RecordedPass):
 
     def _keep_cotangent(self, index: int, grad: Tensor | None) -> None:
         super()._keep_cotangent(index, grad)
+        self._backward_ended = False
         # Queued from a callback, so that it runs after those in which FSDP and DDP put the gradient in place.
         engine = torch.autograd.Variable._execution_engine
         engine.queue_callback(lambda: engine.queue_callback(self._note_backward_end))
 
     def _note_backward_end(self) -> None:
+        if self._backward_ended:  # each output asks for this call
+            return
         self._backward_ended = True
         for holder in self._holders:
             if holder.grad is not None:
                 self._witness = holder, weakref.ref(holder.grad), holder.grad._version
-                return
+                break
+        if self.after_backward is not None:
+            self.after_backward()
 
 
 class TorchBackend(Backend):

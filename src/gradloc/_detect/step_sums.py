@@ -113,10 +113,8 @@ class StepSums:
         return self.estimate_2 / self.estimate_4 * self.estimate_2 if self.estimate_4 else 1.0
 
 
-def step_sums(
-    passes: Sequence[RecordedPass], tokens: FlatTokens | None, layers: Tensor, usual: float, data_size: int
-) -> Tensor:
-    """This rank's part of the fields of `StepSums`, given its `layers`' squared norms and the `usual` advantage.
+def step_sums(passes: Sequence[RecordedPass], tokens: FlatTokens | None, usual: float, data_size: int) -> Tensor:
+    """This rank's part of the fields of `StepSums`, given the `usual` advantage. Those of the layers stay 0.
 
     A rank that does not speak for its rows has no `tokens`.
     """
@@ -126,7 +124,6 @@ def step_sums(
     if signals := [on_device(each.signal, vector.device).flatten() for each in passes if each.signal is not None]:
         signal = torch.cat(signals).double()
         vector[-4:-2] = torch.stack([signal.square(), signal.sqrt()]).sum(dim=1)
-    vector[-2:] = layers[-2:].flip(0)
     return vector
 
 

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from gradloc._backends.base import Backend
+from gradloc._backends.base import Backend, Topology
 from gradloc._backends.recorded import RecordedPass
 from gradloc._backends.shards import Shard
 from gradloc._batch import PER_TOKEN_EVIDENCE
@@ -33,15 +35,39 @@ class Scaler(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
-    """What the measurement of one optimizer step depends on."""
+class PassSums:
+    """This rank's sums that need the passes but not the gradient. Each is computed once, when it is first used."""
 
+    topology: Topology
+    passes: Sequence[RecordedPass]
+    health: Health = field(compare=False)  # every batch's gives the same sums
     scaler: Scaler | None
     usual_advantage: float
-    host_norm: Tensor | float  # what the host's own clipping found at the step before
-    wants_profile: bool  # rank 0's wish counts, since it rests on that rank's clock
     fresh: bool  # no update has been made since the rows were sampled
     held_out: bool  # there has been one, but not on these rows
+
+    def launch(self) -> None:
+        """Compute them now. What fails here fails again when it is used, and is logged then."""
+        with suppress(Exception):
+            _ = self.of_step, self.of_health
+
+    @cached_property
+    def loss_scale(self) -> Tensor:
+        one = torch.ones((), device=self.passes[0].device)
+        return (one if self.scaler is None else self.scaler.scale(one)).double()  # `get_scale` would wait
+
+    @cached_property
+    def of_step(self) -> Tensor:
+        return step_sums(self.passes, self._flat, self.usual_advantage, self.topology.data_size)
+
+    @cached_property
+    def of_health(self) -> Tensor:
+        rank = self.topology.data_rank
+        return self.health.sums(self.passes, self._flat, rank, fresh=self.fresh, held_out=self.held_out)
+
+    @cached_property
+    def _flat(self) -> FlatTokens | None:
+        return FlatTokens(self.passes, self.loss_scale) if self.topology.speaks else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,31 +88,34 @@ class Measurement:
 
 
 def measure_step(
-    backend: Backend, passes: Sequence[RecordedPass], request: Request, health: Health, update: UpdateSize, log: Log
+    backend: Backend, own: PassSums, update: UpdateSize, log: Log, *, host_norm: Tensor | float, wants_profile: bool
 ) -> Measurement | None:
-    """None if some rank could not do its part. That rank still joins the collective."""
-    device, topology, flat = passes[0].device, backend.topology, None
+    """None if some rank could not do its part. That rank still joins the collective.
+
+    Args:
+        host_norm: what the host's own clipping found at the step before.
+        wants_profile: rank 0's wish counts, since it rests on that rank's clock.
+    """
+    device, topology = own.passes[0].device, backend.topology
     gradient: Shard = []
-    sizes = [5, len(backend.layout.layers), len(fields(StepSums)), health.size, update.SIZE]
+    sizes = [5, len(backend.layout.layers), len(fields(StepSums)), own.health.size, update.SIZE]
     vector = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
-    (measured, watched, scale, host_norm, wish), squares, sums, health_sums, update_sums = vector.split(sizes)
+    (measured, watched, scale, norm, wish), squares, sums, health_sums, update_sums = vector.split(sizes)
     with log.surviving("could not measure the gradient"):
-        # `get_scale` would wait for the device.
-        scale += 1.0 if request.scaler is None else request.scaler.scale(torch.ones((), device=device))
-        host_norm += request.host_norm
-        wish += float(request.wants_profile and topology.rank == 0)
         gradient = backend.gradient()
         squares += backend.layout.squares(gradient, device)
-        if topology.speaks:
-            flat = FlatTokens(passes, scale)
-        sums += step_sums(passes, flat, squares / scale**2, request.usual_advantage, topology.data_size)
+        scale += own.loss_scale
+        norm += host_norm
+        wish += float(wants_profile and topology.rank == 0)
+        sums += own.of_step
+        sums[-2:] = squares[-2:].flip(0) / scale**2
         measured += 1
     with log.surviving("could not compute the health metrics"):
-        health_sums += health.sums(passes, flat, topology.data_rank, fresh=request.fresh, held_out=request.held_out)
-        if request.fresh:
+        health_sums += own.of_health
+        if own.fresh:
             update_sums += update.sums(gradient, scale)
         watched += 1
-        if misfit := passes[0].routes.misfit:
+        if misfit := own.passes[0].routes.misfit:
             log.once_for_all("cannot use the rollout's routes", misfit)
 
     # Over the world: shards add up to the gradient, and data-parallel ranks' tokens to the mini-batch.
@@ -102,7 +131,7 @@ def measure_step(
         host_norm=norms / topology.size,
         wants_profile=wishes > 0,
         health=totals[1] if whole else None,
-        update=totals[2] if whole and request.fresh else None,
+        update=totals[2] if whole and own.fresh else None,
     )
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradloc._backends.base import Backend, Replay
 from gradloc._backends.recorded import RecordedPass
-from gradloc._backends.torch_backend import TorchBackend
+from gradloc._backends.torch_backend import TorchBackend, TorchPass
 from gradloc._batch import MicroBatch
 from gradloc._detect.health import Health
 from gradloc._detect.trigger import Judgement, Limits
@@ -29,7 +29,7 @@ from gradloc._version import __version__
 from gradloc._watcher.batch_log import BatchLog
 from gradloc._watcher.handler import UNJUDGED, StepHandler
 from gradloc._watcher.investigation import Investigator
-from gradloc._watcher.measurement import Measurement, Request, Scaler, measure_step, routine_overflow
+from gradloc._watcher.measurement import Measurement, PassSums, Scaler, measure_step, routine_overflow
 from gradloc._watcher.norm_check import NormCheck
 from gradloc._watcher.records import defined
 from gradloc._watcher.state import RunState
@@ -77,6 +77,7 @@ class Monitor:
         self._recorded: list[RecordedPass] = []
         self._trained: list[RecordedPass] = []  # kept for the optional pass after the update
         self._rows_in_epoch: dict[int, int] = {}
+        self._early: PassSums | None = None
 
     @property
     def _batch(self) -> BatchLog:
@@ -96,6 +97,20 @@ class Monitor:
         result, recorded = self._backend.record(forward, batch)
         self._recorded.append(recorded)
         return result
+
+    def sum_early(self, epoch: int, scaler: Scaler | None) -> None:
+        """For a host that waits for the device after each backward pass. Call it after the step's last `record`.
+
+        The many small sums are then launched while the device is still busy with that pass, where they cost no time.
+        """
+
+        def launch() -> None:
+            if self._recorded:
+                self._early = self._pass_sums(list(self._recorded), epoch, scaler, first_of_batch=True)
+                self._early.launch()
+
+        if self._recorded and isinstance(last := self._recorded[-1], TorchPass):
+            last.after_backward = launch
 
     def record_all(self, run: Callable[[], tuple[T, Sequence[RecordedPass]]]) -> T:
         """For a backend whose schedule runs all passes of a step at once."""
@@ -126,9 +141,9 @@ class Monitor:
         recorded = self._take_recorded(epoch)
         self._trained = recorded if self._settings.step_size_pass and not self._batch.steps else []
 
-        batch, scaler = self._batch, scaler if scaler is not None and scaler.is_enabled() else None
-        fresh = epoch == 0 and first_of_batch and not batch.applied
-        measured = self._measure(recorded, scaler, fresh=fresh, held_out=epoch == 0 and not fresh)
+        own, early, self._early = self._pass_sums(recorded, epoch, scaler, first_of_batch), self._early, None
+        batch, scaler, fresh = self._batch, own.scaler, own.fresh
+        measured = self._measure(early if early == own else own)
         if measured is None:
             return Outcome(grad_norm=math.nan)
         norm, mini_batch = measured.norm, sum(step.epoch == epoch for step in batch.steps)
@@ -192,27 +207,34 @@ class Monitor:
                 each.rows = range(first, self._rows_in_epoch[epoch])
         return recorded
 
-    def _measure(
-        self, recorded: list[RecordedPass], scaler: Scaler | None, *, fresh: bool, held_out: bool
-    ) -> Measurement | None:
-        state, batch = self.state, self._batch
-        may_profile = self._detects and self._settings.bisect_budget_steps > 0
-        request = Request(
-            scaler=scaler,
-            usual_advantage=state.trigger.usual_advantage,
-            host_norm=self._norm_check.host_norm,
-            wants_profile=may_profile and state.diagnosis.wants_profile and state.time_budget.allows(worth_it=True),
+    def _pass_sums(
+        self, recorded: list[RecordedPass], epoch: int, scaler: Scaler | None, first_of_batch: bool
+    ) -> PassSums:
+        fresh = epoch == 0 and first_of_batch and not self._batch.applied
+        return PassSums(
+            topology=self._backend.topology,
+            passes=recorded,
+            health=self._batch.health,
+            scaler=scaler if scaler is not None and scaler.is_enabled() else None,
+            usual_advantage=self.state.trigger.usual_advantage,
             fresh=fresh,
-            held_out=held_out,
+            held_out=epoch == 0 and not fresh,
         )
-        measured = measure_step(self._backend, recorded, request, batch.health, self._update_size, self._log)
+
+    def _measure(self, own: PassSums) -> Measurement | None:
+        state, batch, host_norm = self.state, self._batch, self._norm_check.host_norm
+        may_profile = self._detects and self._settings.bisect_budget_steps > 0
+        wish = may_profile and state.diagnosis.wants_profile and state.time_budget.allows(worth_it=True)
+        measured = measure_step(
+            self._backend, own, self._update_size, self._log, host_norm=host_norm, wants_profile=wish
+        )
         if measured is None:
             return None
         sums = measured.sums
         self._norm_check.settle(measured.host_norm)
         if measured.norm == 0 and sums.estimate_2 > 0 and all(each is None for each in self._backend.gradient()):
             self._norm_check.warn_of_no_gradient()
-        batch.extra["pipeline/precision_bits"] = float(torch.finfo(recorded[0].computed_in).bits)
+        batch.extra["pipeline/precision_bits"] = float(torch.finfo(own.passes[0].computed_in).bits)
         if measured.update is not None:
             kl = self._update_size.estimated_kl(measured.update, math.sqrt(sums.cotangent_sq), sums.tokens)
             batch.extra["update/estimated_kl"] = batch.extra.get("update/estimated_kl") or kl

@@ -122,16 +122,14 @@ class _Hooks:
         if outcome.stop:
             self._stop_message = f"GradLoc {_startup.stop_message(self._global_step, outcome.record)}"
 
-    def _describe(
-        self, inputs: Any, rows: list[int], loss_scale_factor: float, *, with_routes: bool = True
-    ) -> MicroBatch:
+    def _describe(self, inputs: Any, rows: list[int], weights: Tensor, *, with_routes: bool = True) -> MicroBatch:
         columns = self._data.non_tensor_batch
         scores, mask = self._data.batch.get("token_level_scores", None), inputs["response_mask"]
         routes = self._data.batch.get("routed_experts", None) if with_routes else None
         return MicroBatch(
             input_ids=inputs["input_ids"],
             attention_mask=inputs["attention_mask"],
-            weights=self._weights(mask) * loss_scale_factor,
+            weights=weights,
             advantages=inputs["advantages"],
             old_log_probs=inputs["old_log_probs"],
             rollout_log_probs=inputs.get("rollout_log_probs", None),
@@ -150,7 +148,8 @@ class _Hooks:
         by_sequence = config.policy_loss.get("loss_mode", "vanilla") in _SEQUENCE_LOSSES
         ones = torch.ones(mask.shape, device=mask.device, requires_grad=True)
         mode = "seq-mean-token-mean" if by_sequence else config.loss_agg_mode
-        (weights,) = torch.autograd.grad(agg_loss(ones, mask, mode, **config.global_batch_info), ones)
+        with torch.autograd.set_multithreading_enabled(False):  # waking the device's thread takes longer than this
+            (weights,) = torch.autograd.grad(agg_loss(ones, mask, mode, **config.global_batch_info), ones)
         return torch.where(mask.bool(), weights, 0)
 
 
@@ -183,8 +182,13 @@ class ActorHooks(_Hooks):
 
     def tap(self, forward: Forward, loss_scale_factor: float) -> Forward:
         def tapped(inputs: dict[str, Any], **options: Any) -> tuple[Tensor | None, Tensor]:
-            batch = self._describe(inputs, list(self._rows.popleft()), loss_scale_factor)
+            mask = inputs["response_mask"]
+            batch = self._describe(inputs, list(self._rows.popleft()), torch.zeros(mask.shape, device=mask.device))
             log_probs, entropy = self._monitor.record(partial(_log_probs_first, forward, inputs, options), batch)
+            # Only now, since the device was idle before the forward pass and is busy with it here.
+            torch.mul(self._weights(mask), loss_scale_factor, out=batch.weights)
+            if not self._rows:
+                self._monitor.sum_early(self._epoch, self._actor.scaler)
             return entropy, log_probs
 
         return tapped
@@ -240,7 +244,8 @@ class MegatronActorHooks(_Hooks):
         device = torch.empty(0, device=get_device_id()).device
         inputs = micro_batch.exclude("routed_experts", "multi_modal_inputs").to(device)
         # The schedule divides by the count. Under the replay R2, the routes are the trainer's own, not the rollout's.
-        batch = self._describe(inputs, rows, 1 / count, with_routes=self._config.router_replay.mode != "R2")
+        weights = self._weights(inputs["response_mask"]) / count
+        batch = self._describe(inputs, rows, weights, with_routes=self._config.router_replay.mode != "R2")
         return batch, lambda output: output[:, -width - 1 : -1]
 
 
