@@ -6,7 +6,7 @@ that quality, and with wrong ones. How good real estimates are is for the tests 
 
 import pytest
 from support import scenes
-from support.synthetic import Batch, Layout, investigate
+from support.synthetic import Batch, Layout, begin, investigate, square
 
 FAR_LARGER = [scenes.small_behind_large, scenes.culprit_in_a_collapse, scenes.hidden_culprits]
 
@@ -94,3 +94,31 @@ def test_a_wrong_estimate_gives_the_same_answer_within_the_same_bound(plant, lie
         finding, prober = investigate(batch)
         assert oracle.objection(finding) is None, seed
         assert prober.passes <= blamed(finding) + 2, seed
+
+
+def test_three_culprits_in_one_short_row_are_blamed_one_by_one():
+    for seed in range(10):
+        batch = Batch(Layout(4, 2, 2, 7), seed)
+        start, stop = max(map(batch.span, range(16)), key=lambda span: span[1] - span[0])
+        batch.any_token = iter(range(start, stop)).__next__
+        planted = [batch.weigh_token(20) for _ in range(3)]
+        finding, prober = investigate(batch)
+        assert (sorted(finding.culprits), prober.passes) == (planted, 3), seed
+
+
+def test_an_estimate_that_is_a_little_too_low_still_saves_the_sweep():
+    for seed in range(10):
+        batch = Batch(Layout(4, 2, 2, 24), seed)
+        culprit = batch.weigh_token(20)
+        batch.prior[culprit] = 0
+        batch.prior[culprit] = (0.7 * square(batch.prior)) ** 0.5
+        finding, prober = investigate(batch)
+        assert (list(finding.culprits), prober.passes, prober.sweeps) == ([culprit], 1, 0), seed
+
+
+def test_a_replay_that_is_barely_off_spends_no_pass_on_the_noise():
+    batch = Batch(Layout(4, 2, 2, 24), seed=0)
+    batch.noise = 0.003
+    search, prober = begin(batch)
+    search.replay()
+    assert (prober.replays, search.noise) == (1, None)

@@ -276,8 +276,13 @@ class Prober:
         return Signal(energy=energy, calm_energy=calm, source_id=row, sources=(peak,), strong=(peak,), loss_token=peak)
 
 
-def investigate(batch, *, guided=True, budget=1000):
+def investigate(batch, **options):
     """Run the real search on a batch. Returns its finding and the prober."""
+    search, prober = begin(batch, **options)
+    return find(search), prober
+
+
+def begin(batch, *, guided=True, budget=1000):
     prober = Prober(batch)
     question = Question(
         norm=prober.norm,
@@ -288,7 +293,7 @@ def investigate(batch, *, guided=True, budget=1000):
         max_sequences=MOST_SEQUENCES,
         guided=guided,
     )
-    return find(Search(question, prober.census, prober)), prober
+    return Search(question, prober.census, prober), prober
 
 
 def probe_passes(finding):
