@@ -191,3 +191,14 @@ def test_since_reaches_back_across_a_resume():
     conclusions([(0.5, {"pipeline/pass_gap": 0.0})] * 6 + [wrong], diagnosis=before)
     after.load_state_dict(json.loads(json.dumps(before.state_dict())))
     assert conclusions([wrong], diagnosis=after, first=8)[-1].since_step == 7
+
+
+def test_one_odd_batch_does_not_hide_the_entropy_that_a_large_bonus_adds():
+    def run(slope, coefficient):
+        bonus = {"health/entropy_coefficient": coefficient, "health/advantage_size": 0.8}
+        entropies = [1.9, *(1.7 + slope * step + 0.02 * (step % 2) for step in range(19))]
+        return conclusions([(0.5, bonus | {"health/entropy": each}) for each in entropies])[-1].cause
+
+    assert run(0.008, 1.0) == "entropy_bonus"
+    assert run(-0.008, 1.0) is None
+    assert run(0.008, 0.001) is None

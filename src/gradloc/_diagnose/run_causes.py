@@ -5,7 +5,7 @@ Of those that hold, the first in `TESTS` is the cause. One mistake often shows i
 
 import math
 from collections.abc import Callable, Mapping
-from statistics import fmean, median
+from statistics import correlation, fmean, linear_regression, median
 
 from gradloc._diagnose import gap_causes
 from gradloc._diagnose import shared_causes as shared
@@ -117,14 +117,23 @@ def entropy_rise(history: History) -> tuple[float, float] | None:
     return (lowest, now) if now > 1.25 * lowest else None
 
 
+def _entropy_creep(history: History) -> tuple[float, float] | None:
+    """The ends of the line that fits it, if that rises by 1.5 standard errors. No single odd value can hide this."""
+    values = history.recent(ENTROPY, KEPT)
+    steps = range(len(values))
+    if len(set(values)) < 6 or correlation(steps, values) * math.sqrt(steps[-1]) < 1.5:
+        return None
+    slope, start = linear_regression(steps, values)
+    return start, start + slope * steps[-1]
+
+
 def entropy_bonus(run: Run) -> Finding:
     history, share = run.history, term_share(run.profile, "entropy")
     coefficient, rise = history.level("health/entropy_coefficient", 1), entropy_rise(history)
     advantage = median(history.first("health/advantage_size") or [1])
-    first, last = history.first(ENTROPY)[:3], history.last(ENTROPY, 3)
     # A bonus that rivals the advantages needs less proof: entropy creeps up, and the reward does not.
-    if coefficient > advantage / 4 and first and last and min(last) > max(first) and not run.reward.rising:
-        rise = rise or (median(first), median(last))
+    if coefficient > advantage / 4 and not run.reward.rising:
+        rise = rise or _entropy_creep(history)
     if rise is None or not (share >= 0.25 or coefficient > advantage / 20):
         return None
     lowest, now = rise
