@@ -173,6 +173,29 @@ def test_where_the_signal_cannot_tell_a_search_parts_a_steep_token_from_a_steep_
     assert found.spike and not found.apply and record["verdict"] == "diffuse"
 
 
+def steep_step(toy, gain):
+    steep = torch.ones(ROWS, 12, 1)
+    steep[3, 1] = gain
+    return toy.step(gain=steep)
+
+
+def test_how_steep_a_token_may_be_depends_on_what_the_run_has_had(tmp_path):
+    even, rough = warmed_up(tmp_path / "even"), warmed_up(tmp_path / "rough")
+    assert untouched(even.run(6)) and untouched([steep_step(rough, 80) for _ in range(6)])
+    blamed, spared = steep_step(even, 300), steep_step(rough, 300)
+    assert blamed.spike and untouched([spared]) and spared.grad_norm == pytest.approx(blamed.grad_norm, rel=0.5)
+
+
+def test_a_token_that_grows_steeper_bit_by_bit_is_blamed_in_the_end(tmp_path):
+    toy = warmed_up(tmp_path)
+    usual, outcomes = toy.step().grad_norm, []
+    for index in range(16):
+        toy.run(3)
+        outcomes.append(steep_step(toy, 60 * 1.5**index))
+    assert 15 < max(each.grad_norm for each in outcomes if not each.spike) / usual < 60
+    assert outcomes[-1].spike
+
+
 @pytest.mark.parametrize("earlier", [0, 3])
 def test_a_fault_in_the_warm_up_is_searched_and_not_learnt(tmp_path, earlier):
     toy = Toy(tmp_path)

@@ -17,6 +17,9 @@ _DEVIATIONS, _LEAST_MARGIN, _MOST_MARGIN, _UNFAMILIAR_MARGIN = 5.0, 3.0, 5.0, 10
 # A gradient that rests on n tokens varies by up to 1 + this / sqrt(n) beyond that of a large batch. Once the backward
 # signal has accounted for its steepest tokens, 1 + this / n is left.
 _FEW_TOKENS = 6.0
+# Steep tokens give the norm a tail like a power law's. If the largest of n steps was m times the usual, then one in
+# about n^2 is m^2 times that. Ordinary steps join the history, so without a bound the tail could lift itself for ever.
+_LONGEST_TAIL = 10 * _MOST_MARGIN
 # Half of all healthy steps lie above the usual norm. Whatever else has grown, one that is not twice that passes.
 _LEAST_RISE = 2.0
 # Multiples of the clip limit: a spike even with nothing to compare it to; worth a look at once; and if it lasts.
@@ -224,7 +227,10 @@ class Trigger:
         shown = most = min(usual) * (1 + _FEW_TOKENS / math.sqrt(count))
         if seen.bulk and (bulks := [math.exp(each.level) / each.bulk for each in steps if each.bulk]):
             shown = min(most, median(bulks) * seen.bulk * sums.scales[0] * (1 + _FEW_TOKENS / count))
-        return limit, widest * shown, widest * most
+        centre = median(levels[0])
+        largest = max((each.level for each in self._history if each.epoch == seen.epoch), default=centre)
+        tail = math.exp(min(2 * (largest - centre), math.log(_LONGEST_TAIL)))
+        return limit, widest * shown, max(widest * most, tail * min(usual))
 
     def _has_usual_factors(self, seen: _Seen) -> bool:
         """Whether its advantages, its ratios and the spread of its weights are what this run's ordinary steps have."""
