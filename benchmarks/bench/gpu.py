@@ -34,7 +34,7 @@ class _QwenCase(Case):
 
 
 def on_one_device(strategy, rounds=_ROUNDS):
-    # cuDNN's attention gives NaN gradients for rows that are padded on the left, with GradLoc or without.
+    # A left-padded position attends to nothing, and cuDNN's attention may turn that into NaN gradients.
     enable_cudnn_sdp(False)
     # Random weights have a large gradient, and GradLoc would search one that is far above the clip limit.
     healthy = _QwenCase(replace(_BATCH, strategy=strategy, dtype="bfloat16", config={"grad_clip": 1e3}))
