@@ -78,6 +78,15 @@ def test_an_update_that_leaves_no_advantages_is_still_seen():
     assert conclusions(steps + [(0.0, dead)] * 8, updates=1)[-1].cause == "step_size"
 
 
+@pytest.mark.parametrize(("steps_with_a_signal", "cause"), [(0, "no_signal"), (8, "unknown")])
+def test_a_signal_that_outlived_the_fall_did_not_cause_it(steps_with_a_signal, cause):
+    def steps(count, reward, flat):
+        return [(reward, {"health/zero_variance_share": flat})] * count
+
+    last = conclusions(steps(10, 0.6, 0.1) + steps(steps_with_a_signal, 0.02, 0.85) + steps(40, 0.0, 1.0))[-1]
+    assert (last.state, last.cause) == ("failed", cause)
+
+
 @pytest.mark.parametrize(("ratio", "named"), [(0.05, True), (0.55, False)])
 def test_log_probs_are_misaligned_only_if_a_shift_removes_the_gap(ratio, named):
     last = conclusions([(0.5, {"pipeline/gap": 3.0, "pipeline/gap_when_shifted": ratio})] * 6)[-1]

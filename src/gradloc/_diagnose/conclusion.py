@@ -154,7 +154,9 @@ class RunDiagnosis:
         found = [self._symptoms[test.__name__] for test in TESTS if test.__name__ in self._symptoms]
         if self._reward.fall is not None:  # what began long after the fall did not cause it
             fall = self._reward.fall[0]
-            found.sort(key=lambda each: each.since > fall + _TOO_EARLY)
+            late = [each for each in found if each.since > fall + _TOO_EARLY]
+            # A late fault is still worth mending. But rewards that no longer differ are what any fall ends in.
+            found = [each for each in found if each not in late] + [each for each in late if each.cause != "no_signal"]
             recurring += [each for each in spikes if fall - _RECURS <= each.until <= fall and each.cause != "unknown"]
         ordered = [*(each for each in recurring if each.cause == "nonfinite"), *lasting, *found, *recurring]
         leading = min(ordered, key=lambda each: each.cause == "unknown", default=None)
