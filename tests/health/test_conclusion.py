@@ -146,6 +146,15 @@ def test_first_moves_that_die_down_with_the_reward_unharmed_raise_no_warning():
     assert "step_size" in causes([0.1, 0.1, 0.15, 0.3, 0.1, 0.5, 0.9])
 
 
+@pytest.mark.parametrize("name", ["update/policy_shift", "update/estimated_kl"])
+def test_a_rising_reward_excuses_only_moves_that_let_up(name):
+    def causes(moves):
+        return [each.cause for each in conclusions([(0.1 * step, {name: move}) for step, move in enumerate(moves)])]
+
+    assert causes([0.5] * 9)[3:] == ["step_size"] * 6
+    assert causes([0.5, 0.5, 0.01] * 3) == [None] * 9
+
+
 def around(levels, noise=0.02, seed=0):
     draw = random.Random(seed)
     return [(draw.gauss(level, noise), {}) for level in levels]

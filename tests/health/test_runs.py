@@ -16,8 +16,8 @@ from gradloc._tools.demo.cases.training import Training, configure
 
 START = 6
 # Steps from a mistake's start to the run's end. The others are named within 3.
-# A step size under 1 nat is not named before step 6, when the reward can show whether the run learns from it.
-LONGER = {"high_rate": 7, "many_updates": 7, "entropy_bonus": 14, "broken_reward": 5, "z_loss": 12}
+# With one update on a batch, the step size is an uneven estimate, and the reward has to show whether the run learns.
+LONGER = {"high_rate": 7, "entropy_bonus": 14, "broken_reward": 5, "z_loss": 12}
 DROP = "actor_rollout_ref.actor.gradloc.on_spike=drop"
 
 

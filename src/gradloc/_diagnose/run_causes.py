@@ -175,9 +175,11 @@ def step_size(run: Run) -> Finding:
 
     if (level := level_at(len(series))) < shared.TOO_FAR:
         return None
-    # A run moves as it learns, and Adam's first steps are its longest. Estimates are too uneven to show a calming.
+    # A run moves as it learns, and Adam's first steps are its longest. But such moves let up: where they never do, the
+    # reward rises at first all the same, and then collapses. Estimates are too uneven to show a calming.
+    learning = run.reward.rising and min(run.history.last(name, _MOVES // 2) or [0]) < shared.TOO_FAR
     calmed = name == MEASURED and median(series[-3:]) < shared.TOO_FAR and not run.reward.sagging
-    if level < 1 and (run.reward.rising or calmed) and not run.fell and "step_size" not in run.held:
+    if level < 1 and (learning or calmed) and not run.fell and "step_size" not in run.held:
         return None
     # A policy that has collapsed moves little, so the advice goes by the worst.
     worst = max(map(level_at, range(1, len(series) + 1)))
