@@ -62,6 +62,16 @@ def test_any_budget_is_kept_and_only_what_a_probe_confirmed_is_blamed(plant):
         assert not finding.explained or oracle.remainder(blamed) < 1.02 * batch.limit, seed
 
 
+def test_twins_that_cancel_only_in_part_are_blamed_together():
+    for seed in range(SEEDS):
+        batch = Batch(Layout(4, 2, 2, 100), seed)
+        pair = batch.cancel_pair(100)
+        batch.shared[pair[0]] *= 1.2
+        batch.prior[pair[0]] *= 1.2
+        finding, _ = investigate(batch)
+        assert (set(finding.culprits), finding.remainder_verdict) == (set(pair), "quiet"), seed
+
+
 def test_a_budget_that_ends_among_the_culprits_keeps_the_confirmed_ones():
     batch = Batch(Layout(4, 2, 2, 100), seed=0)
     largest = [batch.weigh_token(multiple) for multiple in (25, 3, 3, 3)][0]

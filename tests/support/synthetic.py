@@ -13,7 +13,8 @@ from gradloc._search.census import Census, Ranked, Ranking, Row, Signal
 from gradloc._search.probe import Measure
 from gradloc._search.run import find
 from gradloc._search.selection import select, without
-from gradloc._search.state import Question, Search
+from gradloc._search.state import Search
+from gradloc._settings import Settings
 
 MOST_CULPRITS, MOST_SEQUENCES = 16, 4
 _OVERLAP, _SHARED, _AXES = 0.2, 8, 8  # unrelated tokens then have cosines of about 0.07
@@ -284,16 +285,13 @@ def investigate(batch, **options):
 
 def begin(batch, *, guided=True, budget=1000):
     prober = Prober(batch)
-    question = Question(
-        norm=prober.norm,
-        limit=batch.limit,
-        tau=batch.tau,
-        budget=budget,
+    settings = Settings(
+        bisect_budget_steps=budget,
         max_culprits=MOST_CULPRITS,
         max_sequences=MOST_SEQUENCES,
-        guided=guided,
+        search="guided" if guided else "bisect",
     )
-    return Search(question, prober.census, prober), prober
+    return Search(prober.census, prober, settings, prober.norm, batch.limit, batch.tau), prober
 
 
 def probe_passes(finding):

@@ -5,7 +5,6 @@ A sweep's shares are then far too small. The spike still points along its source
 
 from gradloc._search.bisection import bisect, heaviest_rank
 from gradloc._search.census import FAR, Ranking
-from gradloc._search.ranking import is_guilty
 from gradloc._search.selection import holds
 from gradloc._search.state import Search
 
@@ -23,14 +22,11 @@ def search_backward_pass(search: Search, ranking: Ranking, *, first: bool) -> bo
     for each in ranking.tokens:
         if search.explained or not search.room("token") or misses == _MOST_MISSES:
             break
-        if not holds(search.left_out, each.token):
-            measure = search.probe((suspect := search.token(each.token)).selection)
-            if measure.part >= 1 / (2 * search.room("token")) and is_guilty(search, suspect, measure):
-                search.take_out(suspect)
-            elif search.is_far_below(before):
+        least = 1 / (2 * search.room("token"))  # the smallest part of which that many make half
+        if not holds(search.left_out, each.token) and not search.confirm(search.token(each.token), least):
+            if search.is_far_below(before):
                 break
-            else:
-                misses += 1
+            misses += 1
     if search.settle() or search.is_far_below(before):
         return True
     if first and len({row.rank for row in census.rows}) > 1 and (heaviest := heaviest_rank(search)) != rank:

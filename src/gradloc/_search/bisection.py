@@ -6,10 +6,9 @@ Shares add up, so one probe answers for both halves.
 from collections.abc import Callable
 
 from gradloc._search.census import FAR, Census
-from gradloc._search.probe import TOTAL_TOLERANCE
-from gradloc._search.ranking import is_cancelled, is_guilty
+from gradloc._search.probe import TOTAL_TOLERANCE, Unfinished
 from gradloc._search.selection import Span, select, size, without
-from gradloc._search.state import NotReproducible, Search, Suspect
+from gradloc._search.state import Search, Suspect
 
 
 def bisect(search: Search) -> None:
@@ -37,14 +36,11 @@ def _settle_suspect(search: Search, suspect: Suspect) -> bool:
     """Take it out if it is guilty, and set a token aside that another cancels. Returns whether it did either."""
     if not without(suspect.selection, search.left_out) or not search.room(suspect.kind):
         return False
-    measure = search.probe(suspect.selection)
-    if is_guilty(search, suspect, measure):
-        search.take_out(suspect)
-    elif suspect.kind == "token" and is_cancelled(search, measure):
+    if search.confirm(suspect):
+        return True
+    if cancelled := suspect.kind == "token" and search.is_cancelled(search.probe(suspect.selection)):
         search.cleared = select(search.cleared + suspect.selection)
-    else:
-        return False
-    return True
+    return cancelled
 
 
 def split(census: Census, span: Span) -> tuple[Span, Span]:
@@ -61,14 +57,14 @@ def split(census: Census, span: Span) -> tuple[Span, Span]:
 def _heaviest_micro_batch(search: Search) -> tuple[Span, float]:
     parts: dict[Span, float] = {}
     for span in search.census.micro_batches:
-        parts[span] = search.part(span)
+        parts[span] = search.rest_of(span).part
         if max(parts.values()) >= 1 - sum(parts.values()) and max(parts.values()) > TOTAL_TOLERANCE:
             break
     else:
         if sum(parts.values()) < 1 - TOTAL_TOLERANCE and not search.cleared:
             search.replay()  # it raises, unless the rest lies in outputs that belong to no token
     if not any(start < stop for start, stop in parts):
-        raise NotReproducible
+        raise Unfinished("not_reproducible")
     return max(((span, part) for span, part in parts.items() if span[0] < span[1]), key=lambda pair: abs(pair[1]))
 
 
@@ -76,6 +72,6 @@ def _narrow(search: Search, span: Span, part: float, least: float, home: Callabl
     """Halve until the first and last token have the same `home`, or the size of the part is under `least`."""
     while abs(part) >= least and home(span[0]) != home(span[1] - 1):
         left, right = split(search.census, span)
-        left_part = search.part(left)
+        left_part = search.rest_of(left).part
         span, part = (left, left_part) if abs(left_part) >= abs(part - left_part) else (right, part - left_part)
     return span, part

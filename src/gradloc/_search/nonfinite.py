@@ -4,12 +4,9 @@ import math
 
 from gradloc._search.bisection import split
 from gradloc._search.census import TOKENS_IN_A_ROW
+from gradloc._search.probe import Unfinished
 from gradloc._search.selection import Span, size, without
-from gradloc._search.state import NotReproducible, Search, Suspect
-
-
-class Inconclusive(Exception):
-    """The gradient is not finite whatever is probed, and no row shows why."""
+from gradloc._search.state import Search
 
 
 def clear_nonfinite(search: Search) -> bool:
@@ -30,31 +27,22 @@ def clear_nonfinite(search: Search) -> bool:
             return False
         search.settle()
     if not math.isfinite(search.remainder.norm):
-        if search.taken:
-            raise Inconclusive
-        if math.isfinite(search.replay().norm):
-            raise NotReproducible
+        if search.taken or math.isfinite(search.replay().norm):
+            raise Unfinished("inconclusive" if search.taken else "not_reproducible")
         return False  # it lies in an output that belongs to no token
     return True
 
 
 def _is_bad(search: Search, span: Span) -> bool:
-    return not math.isfinite(search.probe(without([span], search.blamed)).norm)
-
-
-def _take_if_bad(search: Search, suspect: Suspect) -> bool:
-    bad = not math.isfinite(search.probe(suspect.selection).norm)
-    if bad:
-        search.take_out(suspect)
-    return bad
+    return not math.isfinite(search.rest_of(span).norm)
 
 
 def _blame_activations(search: Search, micro_batch: int) -> bool:
     """A bad activation spoils even a probe of no token, so its row cannot be taken out."""
     rows = search.inspect(micro_batch)
-    if rows == {}:
-        raise Inconclusive
-    search.first_bad.update(rows or {})
+    if rows == {}:  # it is not finite whatever is probed, and no row shows why
+        raise Unfinished("inconclusive")
+    search.poisoned += rows or {}
     return rows is not None
 
 
@@ -71,11 +59,11 @@ def _blame_cotangents(search: Search) -> bool:
     if len(whole) > min(search.room("row"), max(len(census.rows) // 2, 1)):
         return False
     for index in whole:
-        _take_if_bad(search, search.row(index))
+        search.confirm(search.row(index))
     # Removing the padding can keep a bad cotangent from the model, so each needs its probe.
     for token in census.bad_tokens:
         if census.row_of(token) not in whole:
-            _take_if_bad(search, search.token(token))
+            search.confirm(search.token(token))
     return True
 
 
@@ -83,14 +71,14 @@ def _blame_overflows(search: Search, micro_batch: int) -> bool:
     """Bisect for finite cotangents that turn bad on the way down. Returns False if there are too many."""
     census = search.census
     while _is_bad(search, span := census.micro_batches[micro_batch]):
-        search.overflows.update(search.inspect(micro_batch, without([span], search.blamed)) or {})
+        search.inspect(micro_batch, without([span], search.blamed))
         while span[1] - span[0] > 1:
             left, right = split(census, span)
             span = left if _is_bad(search, left) else right
         row = census.row_of(span[0])
         neighbours = sum(census.row_of(each.suspect.selection[0][0]) == row for each in search.taken)
-        if search.room("token") and neighbours < TOKENS_IN_A_ROW and _take_if_bad(search, search.token(span[0])):
+        if search.room("token") and neighbours < TOKENS_IN_A_ROW and search.confirm(search.token(span[0])):
             continue
-        if not (search.room("row") and _take_if_bad(search, search.row(row))):
+        if not (search.room("row") and search.confirm(search.row(row))):
             return False
     return True

@@ -14,11 +14,19 @@ TOTAL_TOLERANCE = 0.25
 """How far from 1 a sweep's shares may add up. Sound sweeps in 16 bits stay within about 0.1."""
 
 
-class NotTheRecordedPass(Exception):
+class Unfinished(Exception):
+    """Ends a search early, for one of a record's reasons."""
+
+    def __init__(self, reason: str, message: str = "") -> None:
+        super().__init__(message or reason)
+        self.reason = reason
+
+
+class NotTheRecordedPass(Unfinished):
     """A micro-batch, run again, had other inputs or outputs than the first time."""
 
     def __init__(self) -> None:
-        super().__init__("`forward`, called again, does not repeat its micro-batch; bind it with functools.partial")
+        super().__init__("not_replayable", "`forward` does not repeat its micro-batch; bind it with functools.partial")
 
 
 @dataclass(frozen=True, kw_only=True)

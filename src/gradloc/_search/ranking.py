@@ -4,7 +4,6 @@ from collections import defaultdict
 from statistics import fmean
 
 from gradloc._search.census import FAR, TOKENS_IN_A_ROW, Ranked, Ranking
-from gradloc._search.probe import Measure
 from gradloc._search.selection import holds, size, without
 from gradloc._search.state import Search, Suspect
 
@@ -17,24 +16,10 @@ def follow(search: Search, ranking: Ranking, *, measured: bool) -> None:
     ordinary: set[int] = set()
     while not search.explained and (found := _next_suspect(search, ranking, ordinary, measured)):
         suspect, expected = found
-        measure = search.probe(suspect.selection)
-        as_expected = measure.part >= expected / FAR
-        if (as_expected or measure.norm > search.question.limit) and is_guilty(search, suspect, measure):
-            search.take_out(suspect)
-        elif as_expected and suspect.kind == "token":
+        if not search.confirm(suspect, expected / FAR):
+            if suspect.kind != "token" or not search.probe(suspect.selection).part >= expected / FAR:
+                return
             ordinary.add(suspect.number)  # large only by its aggregation weight, which is its row's doing
-        else:
-            return
-
-
-def is_guilty(search: Search, suspect: Suspect, measure: Measure) -> bool:
-    """Whether it is really in the remainder rather than cancelled by something else and, if a token, above tau."""
-    above_tau = suspect.kind != "token" or measure.norm > search.question.tau * measure.weight
-    return above_tau and not is_cancelled(search, measure)
-
-
-def is_cancelled(search: Search, measure: Measure) -> bool:
-    return min(measure.norm, measure.distance) > search.remainder.norm
 
 
 def _next_suspect(search: Search, ranking: Ranking, ordinary: set[int], measured: bool) -> tuple[Suspect, float] | None:
@@ -58,7 +43,7 @@ def _next_suspect(search: Search, ranking: Ranking, ordinary: set[int], measured
 
 def _candidates(search: Search, ranking: Ranking, ordinary: set[int]) -> tuple[list[tuple[Suspect, float]], float]:
     """Each row as one suspect or as its largest tokens, largest first, and the sum of all shares that are not out."""
-    census, question, left_out, remainder = search.census, search.question, search.left_out, search.remainder.norm
+    census, left_out, remainder = search.census, search.left_out, search.remainder.norm
     wholes = {index: rest for index, rest in enumerate(ranking.rows) if without([census.rows[index].span], left_out)}
     listed = [
         each for each in ranking.tokens if not holds(left_out, each.token) and census.row_of(each.token) in wholes
@@ -75,7 +60,7 @@ def _candidates(search: Search, ranking: Ranking, ordinary: set[int]) -> tuple[l
     above_tau = {
         each.token
         for each in large
-        if each.token not in ordinary and remainder * (FAR * each.share / total) ** 0.5 > question.tau * each.weight
+        if each.token not in ordinary and remainder * (FAR * each.share / total) ** 0.5 > search.tau * each.weight
     }
     need = total * (search.allowed / remainder) ** 2
     few = min(search.room("row"), len(census.rows) // 2, max(len(wholes) // 2, 1))

@@ -1,26 +1,18 @@
 """One search, from a spike to a verdict."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from gradloc._record import PathStep
 from gradloc._search.backward import search_backward_pass
 from gradloc._search.bisection import bisect
 from gradloc._search.census import FAR
-from gradloc._search.guesses import clear_twins, follow_signal
-from gradloc._search.nonfinite import Inconclusive, clear_nonfinite
-from gradloc._search.probe import TOTAL_TOLERANCE, FirstBad, Inputs, Measure, NotTheRecordedPass
+from gradloc._search.guesses import guess
+from gradloc._search.nonfinite import clear_nonfinite
+from gradloc._search.probe import TOTAL_TOLERANCE, FirstBad, Inputs, Measure, Unfinished
 from gradloc._search.ranking import follow
 from gradloc._search.selection import Selection, select, without
-from gradloc._search.state import BudgetSpent, NotReproducible, Remainder, Search, TakenOut
-
-_REASONS = {
-    BudgetSpent: "budget",
-    NotReproducible: "not_reproducible",
-    NotTheRecordedPass: "not_replayable",
-    Inconclusive: "inconclusive",
-}
+from gradloc._search.state import Remainder, Search, TakenOut
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,27 +38,22 @@ class Finding:
 
 
 def find(search: Search) -> Finding:
-    reason = None
+    if not search.settings.bisect_budget_steps:
+        return _conclude(search, "budget")
     try:
-        if not search.question.budget:
-            raise BudgetSpent
-        if math.isfinite(search.question.norm) or (clear_nonfinite(search) and not search.explained):
-            (_guided if search.question.guided else bisect)(search)
-    except (BudgetSpent, NotReproducible, NotTheRecordedPass, Inconclusive) as error:
-        reason = _REASONS[type(error)]
-    return _conclude(search, reason)
+        if math.isfinite(search.norm) or (clear_nonfinite(search) and not search.explained):
+            (_guided if search.settings.search == "guided" else bisect)(search)
+    except Unfinished as end:
+        return _conclude(search, end.reason)
+    return _conclude(search, None)
 
 
 def _guided(search: Search) -> None:
-    with suppress(BudgetSpent):  # sweeps and replays lie outside the budget, and the next probe raises again
-        clear_twins(search)
-        follow(search, search.census.estimate, measured=False)
-        if not search.explained:
-            follow_signal(search)
+    guess(search)
     swept = math.inf
     while not search.settle() and search.is_far_below(swept):
-        first, behind = swept == math.inf, not FAR * search.remainder.norm**2 >= search.question.norm**2
-        swept = search.remainder.norm if behind else search.question.norm
+        first, behind = swept == math.inf, not FAR * search.remainder.norm**2 >= search.norm**2
+        swept = search.remainder.norm if behind else search.norm
         ranking = search.sweep(behind=behind)
         sound = abs(ranking.total - 1) <= TOTAL_TOLERANCE
         if ranking.total >= 1 / FAR:  # shares that bent are still as good a guess as the estimates
@@ -76,44 +63,35 @@ def _guided(search: Search) -> None:
 
 
 def _conclude(search: Search, reason: str | None) -> Finding:
-    rank = search.faulty_rank
-    taken = [] if reason == "not_replayable" or rank is not None else _confirmed(search, complete=reason is None)
-    poisoned = search.first_bad if len(search.first_bad) <= search.question.max_sequences else {}
-    first_bad = search.overflows | search.first_bad
-    if not taken and not poisoned:
-        return Finding(
-            verdict="unattributed" if reason else "diffuse",
-            reason=reason,
-            remainder=Remainder(search.question.norm),
-            first_bad=first_bad,
-            faulty_rank=rank,
-            path=list(search.path),
-        )
-
+    taken = [] if reason == "not_replayable" or search.faulty_rank is not None else _confirmed(search, reason)
+    poisoned = search.poisoned if len(search.poisoned) <= search.settings.max_sequences else []
     rows = {each.suspect.number: each.measure for each in taken if each.suspect.kind == "row"}
     inputs = [(each.suspect.inputs, each.measure) for each in taken if each.suspect.kind == "input"]
     culprits = {each.suspect.number: each.measure for each in taken if each.suspect.kind == "token"}
     for token in list(culprits):  # a row that is blamed later takes in its tokens
         if (index := search.census.row_of(token)) in rows:
             rows[index] = _together(rows[index], culprits.pop(token))
-    remainder = taken[-1].remainder if taken and not poisoned else Remainder(math.nan)
-    quiet = math.isfinite(remainder.norm) and remainder.norm <= search.allowed and reason is None
+    blame = "input" if inputs else "sequence" if rows or poisoned else "tokens" if culprits else None
+    remainder = Remainder(math.nan) if poisoned else taken[-1].remainder if taken else Remainder(search.norm)
+    rest = "unattributed" if reason or (blame and not remainder.method) else "diffuse"
+    quiet = not reason and math.isfinite(remainder.norm) and remainder.norm <= search.allowed
     return Finding(
-        verdict="input" if inputs else "sequence" if rows or poisoned else "tokens",
+        verdict=blame or rest,
         reason=reason,
         remainder=remainder,
-        remainder_verdict="quiet" if quiet else "diffuse" if reason is None and remainder.method else "unattributed",
+        remainder_verdict=blame and ("quiet" if quiet else rest),
         culprits=culprits,
         sequences={**dict.fromkeys(poisoned), **rows},
         inputs=inputs,
-        first_bad=first_bad,
+        first_bad=search.first_bad,
+        faulty_rank=search.faulty_rank,
         blamed=select(span for each in taken for span in each.suspect.selection),
         share=sum(each.measure.share for each in taken),
         path=list(search.path),
     )
 
 
-def _confirmed(search: Search, *, complete: bool) -> list[TakenOut]:
+def _confirmed(search: Search, reason: str | None) -> list[TakenOut]:
     """The longest run of what was taken out that explains the spike, or whose last outweighs all that is left.
 
     If the search ended early, what is left is not known, and it is enough to be too large to stay.
@@ -121,10 +99,8 @@ def _confirmed(search: Search, *, complete: bool) -> list[TakenOut]:
     for count in range(len(search.taken), 0, -1):
         taken = search.taken[:count]
         norm, left = taken[-1].measure.norm, taken[-1].remainder.norm
-        if not math.isfinite(norm):
-            return taken
-        enough = left <= max(search.allowed, norm) or (not complete and norm > search.question.limit)
-        if enough and not left >= search.question.norm and _rows_stand_out(search, taken):
+        enough = left <= max(search.allowed, norm) or (reason and norm > search.limit)
+        if not math.isfinite(norm) or (enough and not left >= search.norm and _rows_stand_out(search, taken)):
             return taken
     return []
 

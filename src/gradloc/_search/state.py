@@ -1,37 +1,16 @@
 """The state of one search: the passes spent, what is taken out, and what remains."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from gradloc._record import PathStep
 from gradloc._search.census import FAR, Census, Ranking
-from gradloc._search.probe import FirstBad, Inputs, Measure, Prober
+from gradloc._search.probe import FirstBad, Inputs, Measure, Prober, Unfinished
 from gradloc._search.selection import Selection, Span, select, size, without
+from gradloc._settings import Settings
 
 # A replay this close to the subtracted remainder is the same step, and saves the two passes that measure the noise.
 _NEGLIGIBLE = 0.01
-
-
-class BudgetSpent(Exception):
-    """The next probe would pass the budget."""
-
-
-class NotReproducible(Exception):
-    """The micro-batches, run again, do not add up to the spike."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Question:
-    """The spike that a search has to explain, and the settings that bound it."""
-
-    norm: float  # |G|
-    limit: float  # the norm that a gradient may have
-    tau: float
-    budget: int
-    max_culprits: int
-    max_sequences: int
-    guided: bool
 
 
 @dataclass(frozen=True)
@@ -63,27 +42,33 @@ class TakenOut:
 
 
 class Search:
-    """Every strategy measures through this class, which counts the passes and keeps the path."""
+    """One spike of this `norm`, where `limit` was allowed. Every strategy measures through this class."""
 
-    def __init__(self, question: Question, census: Census, prober: Prober) -> None:
-        self.question, self.census, self._prober = question, census, prober
+    def __init__(
+        self, census: Census, prober: Prober, settings: Settings, norm: float, limit: float, tau: float
+    ) -> None:
+        self.census, self._prober, self.settings = census, prober, settings
+        self.norm, self.limit, self.tau = norm, limit, tau
+        self.allowed = min(limit, norm * math.sqrt(0.5)) if math.isfinite(norm) else limit
+        """The largest remainder that leaves the spike explained: under the limit, and with half of the share gone."""
         self.path: list[PathStep] = []
-        self.passes: Counter[str] = Counter()
-        """By kind: `probe`, which the budget bounds, and `replay`."""
+        self.probes = 0
         self.taken: list[TakenOut] = []
         self.cleared: Selection = ()
         """Tokens that cancel each other. They are never blamed, and never dropped."""
         self.first_bad: dict[int, FirstBad] = {}
-        """The rows that spoil even a probe of no token, and where their values stop being finite."""
-        self.overflows: dict[int, FirstBad] = {}
-        """The same for rows that turn bad only with their cotangents."""
+        """By row, where its values stop being finite."""
+        self.poisoned: list[int] = []
+        """The rows that spoil even a probe of no token."""
         self.faulty_rank: int | None = None
         self.noise: float | None = None
         """A probe's error as a fraction of its norm, once it has been measured."""
         self._subtracted: list[TakenOut] = []  # since the remainder was last computed anew
-        # What the parameters hold now, if it is a probe or a replay.
-        self._last: tuple[Selection, Measure] | None = None
-        self._replayed: Measure | None = None
+        self._held: dict[Selection | None, Measure] = {}  # what the parameters hold: a probe, or the replay (None)
+
+    @property
+    def replay_passes(self) -> int:
+        return sum(step.passes or 0 for step in self.path if step.level in ("remainder", "noise"))
 
     @property
     def blamed(self) -> Selection:
@@ -101,13 +86,7 @@ class Search:
 
     @property
     def remainder(self) -> Remainder:
-        return self.taken[-1].remainder if self.taken else Remainder(self.question.norm)
-
-    @property
-    def allowed(self) -> float:
-        """The largest remainder that leaves the spike explained: under the limit, and with half of the share gone."""
-        norm, limit = self.question.norm, self.question.limit
-        return min(limit, norm * math.sqrt(0.5)) if math.isfinite(norm) else limit
+        return self.taken[-1].remainder if self.taken else Remainder(self.norm)
 
     @property
     def explained(self) -> bool:
@@ -117,8 +96,11 @@ class Search:
         """Whether the remainder is. Its shares in a gradient of that norm are then mostly overlap with what is out."""
         return FAR * self.remainder.norm**2 < norm**2
 
+    def is_cancelled(self, measure: Measure) -> bool:
+        return min(measure.norm, measure.distance) > self.remainder.norm
+
     def room(self, kind: str) -> int:
-        most = self.question.max_culprits if kind == "token" else self.question.max_sequences
+        most = self.settings.max_culprits if kind == "token" else self.settings.max_sequences
         return most - sum(each.suspect.kind == kind for each in self.taken)
 
     def token(self, token: int) -> Suspect:
@@ -130,38 +112,51 @@ class Search:
     def probe(self, selection: Selection) -> Measure:
         if not selection:
             return Measure(norm=0, share=0, part=0, distance=self.remainder.norm, weight=0)
-        if self._last is None or self._last[0] != selection:
-            passes = self._afford(len(self.census.touched(selection)))
-            measure = self._prober.probe(selection)
-            self._note(*self.census.describe(selection), size(selection), passes, measure)
-            self._last = selection, measure
-        return self._last[1]
-
-    def part(self, span: Span) -> float:
-        """The share that these tokens have in the remainder."""
-        return self.probe(without([span], self.left_out)).part
+        if selection not in self._held:
+            self._held[selection] = self.probe_blocked(selection, {})
+        return self._held[selection]
 
     def probe_blocked(self, selection: Selection, inputs: Inputs) -> Measure:
-        passes = self._afford(len(self.census.touched(selection)))
-        measure = self._prober.probe(selection, inputs)
-        self._note("input", "rows, blocked at their suspect inputs", size(selection), passes, measure)
+        passes, measure = self._afford(len(self.census.touched(selection))), self._prober.probe(selection, inputs)
+        level, label = ("input", "rows, blocked at their suspect inputs") if inputs else self.census.describe(selection)
+        self._note(level, label, size(selection), passes, measure.norm, measure.share)
         return measure
 
+    def rest_of(self, span: Span) -> Measure:
+        """Probe those of these tokens that are not left out."""
+        return self.probe(without([span], self.left_out))
+
     def inspect(self, micro_batch: int, selection: Selection = ()) -> dict[int, FirstBad] | None:
-        passes = self._afford(1)
-        rows = self._prober.inspect(micro_batch, selection)
+        passes, rows = self._afford(1), self._prober.inspect(micro_batch, selection)
         label = f"micro-batch {micro_batch}, layer by layer" + ("" if selection else ", with no token")
-        self.path.append(PathStep("micro-batch", label, size(selection), passes, 0.0 if rows is None else math.nan))
-        self._last = self._replayed = None
+        self._note("micro-batch", label, size(selection), passes, 0.0 if rows is None else math.nan)
+        self.first_bad |= rows or {}
         return rows
 
     def sweep(self, *, behind: bool) -> Ranking:
         ranking = self._prober.sweep(self.left_out if behind else self.cleared, self.allowed, behind=behind)
-        norm, tokens = self.remainder.norm if behind else self.question.norm, size(self.census.micro_batches)
-        label = f"every token's share of the {'remainder' if behind else 'spike'}"
-        self.path.append(PathStep("sweep", label, tokens, 0, norm, ranking.total))
-        self._last = self._replayed = None
+        what, norm = ("remainder", self.remainder.norm) if behind else ("spike", self.norm)
+        self._note(
+            "sweep", f"every token's share of the {what}", size(self.census.micro_batches), 0, norm, ranking.total
+        )
         return ranking
+
+    def confirm(self, suspect: Suspect, least: float = -math.inf) -> bool:
+        """Probe it, and take it out if it is guilty.
+
+        It must be over the limit or hold the `least` part of the remainder, not be cancelled and, if a token, be above
+        tau. While the remainder is not finite, it must not be finite either.
+        """
+        measure = self.probe(suspect.selection)
+        guilty = not math.isfinite(measure.norm)
+        if math.isfinite(self.remainder.norm):
+            above_tau = suspect.kind != "token" or measure.norm > self.tau * measure.weight
+            guilty = (
+                (measure.part >= least or measure.norm > self.limit) and above_tau and not self.is_cancelled(measure)
+            )
+        if guilty:
+            self.take_out(suspect)
+        return guilty
 
     def take_out(self, suspect: Suspect) -> None:
         """Blame it, for now. What is not finite cannot be subtracted, so it leaves the remainder unknown."""
@@ -171,76 +166,62 @@ class Search:
             remainder = Remainder(measure.distance, measure.distance_layers, "subtracted")
         self.taken.append(TakenOut(suspect, measure, remainder))
         self._subtracted.append(self.taken[-1])
-        self._last = self._replayed = None
+        self._held.clear()
 
     def settle(self) -> bool:
         """Make sure that the remainder is no artefact of subtracting. Returns whether all is explained.
 
         Noise only adds to it, so one under the limit is true, unless rounding could have swallowed the limit whole.
         """
-        if self._subtracted:
-            if self.explained:
-                doubtful = self._prober.rounding * max(each.measure.norm for each in self._subtracted) > self.allowed
-            else:
-                doubtful = not math.isfinite(self.remainder.norm) or self._within_noise(self.remainder.norm)
-            if doubtful:
-                self.replay()
+        if self._subtracted and (
+            self._prober.rounding * max(each.measure.norm for each in self._subtracted) > self.allowed
+            if self.explained
+            else not math.isfinite(self.remainder.norm) or self._within_noise(self.remainder.norm)
+        ):
+            self.replay()
         return self.explained
 
     def replay(self) -> Measure:
-        """Compute the remainder anew, unless that was the last measurement. The parameters then hold it.
+        """Compute the remainder anew, unless the parameters hold it. The search ends if it is not the expected one."""
+        if None not in self._held:
+            measure = self._replay()
+            differs = math.isfinite(self.remainder.norm) and not measure.distance <= _NEGLIGIBLE * measure.norm
+            if differs and not self._within_noise(measure.distance, whole=True):
+                raise Unfinished("not_reproducible")
+            measure = self._held.get(None) or self._replay()  # measuring the noise overwrites it
+            if self.taken:
+                self.taken[-1] = replace(self.taken[-1], remainder=Remainder(measure.norm, measure.layers, "replayed"))
+            self._subtracted = []
+        return self._held[None]
 
-        Raises:
-            NotReproducible: if that differs from the subtracted remainder by more than the noise.
-        """
-        if self._replayed is not None:
-            return self._replayed
-        blamed, before, passes = self.blamed, self.remainder.norm, len(self.census.micro_batches)
-        self.passes["replay"] += passes
-        measure = self._prober.replay(blamed)
-        others = size(self.census.micro_batches) - size(blamed)
-        self._note("remainder", "everything but what is blamed", others, passes, measure)
-        if math.isfinite(before) and not measure.distance <= _NEGLIGIBLE * measure.norm:
-            known = self.noise
-            if not self._within_noise(measure.distance, whole=True):
-                raise NotReproducible
-            if self.noise != known:  # measuring it has overwritten the replay
-                measure = self._prober.replay(blamed)
-                self.passes["replay"] += passes
-        if self.taken:
-            self.taken[-1] = replace(self.taken[-1], remainder=Remainder(measure.norm, measure.layers, "replayed"))
-        self._subtracted, self._replayed = [], measure
-        return measure
+    def _replay(self) -> Measure:
+        everything, measure = self.census.micro_batches, self._prober.replay(self.blamed)
+        others = size(everything) - size(self.blamed)
+        self._note("remainder", "everything but what is blamed", others, len(everything), measure.norm, measure.share)
+        return self._held.setdefault(None, measure)
 
     def _within_noise(self, norm: float, *, whole: bool = False) -> bool:
         """Whether the error of what was subtracted, or of the `whole` gradient before that, could come near `norm`."""
         scale = math.hypot(*(each.measure.norm for each in self._subtracted), self.remainder.norm if whole else 0)
         if norm <= FAR * self._prober.rounding * scale:
             return True
-        if self.noise is None and norm < scale:  # a replay that is further off than that is another pass altogether
-            self.noise = self._measure_noise()
+        everything, largest = (
+            self.census.micro_batches,
+            max(self._subtracted, key=lambda each: each.measure.norm, default=None),
+        )
+        tokens = largest.suspect.selection if largest else without(everything, self.left_out)
+        if self.noise is None and tokens and norm < scale:  # a replay that is further off is another pass altogether
+            tokens = without(tokens, without(everything, (everything[self.census.touched(tokens)[0]],)))
+            self.noise = self._prober.noise(tokens)
+            self._note("noise", "the same tokens twice: the relative error", size(tokens), 2, self.noise)
         return norm <= FAR * (self.noise or 0) * scale
 
-    def _measure_noise(self) -> float:
-        if self._subtracted:
-            selection = max(self._subtracted, key=lambda each: each.measure.norm).suspect.selection
-        elif not (selection := without(self.census.micro_batches, self.left_out)):
-            return 0.0
-        first = self.census.micro_batches[self.census.touched(selection)[0]]
-        selection = without(selection, without(self.census.micro_batches, (first,)))
-        noise = self._prober.noise(selection)
-        self.passes["replay"] += 2
-        self.path.append(PathStep("noise", "the same tokens twice: the relative error", size(selection), 2, noise))
-        self._last = self._replayed = None
-        return noise
-
     def _afford(self, passes: int) -> int:
-        if self.passes["probe"] + passes > self.question.budget:
-            raise BudgetSpent
-        self.passes["probe"] += passes
+        if self.probes + passes > self.settings.bisect_budget_steps:
+            raise Unfinished("budget")
+        self.probes += passes
         return passes
 
-    def _note(self, level: str, label: str, tokens: int, passes: int, measure: Measure) -> None:
-        share = measure.share if math.isfinite(measure.share) else None
-        self.path.append(PathStep(level, label, tokens, passes, measure.norm, share))
-        self._last = self._replayed = None
+    def _note(self, level: str, label: str, tokens: int, passes: int, norm: float, share: float = math.nan) -> None:
+        self.path.append(PathStep(level, label, tokens, passes, norm, share if math.isfinite(share) else None))
+        self._held.clear()

@@ -22,9 +22,9 @@ from gradloc._probe.tokens import TokenTable
 from gradloc._record import Profile
 from gradloc._saved import SavedRows
 from gradloc._search.census import Census
-from gradloc._search.probe import Measure, NotTheRecordedPass
+from gradloc._search.probe import Measure, Unfinished
 from gradloc._search.run import Finding, find
-from gradloc._search.state import NotReproducible, Question, Remainder, Search
+from gradloc._search.state import Remainder, Search
 from gradloc._settings import Settings
 
 
@@ -81,16 +81,7 @@ class Investigator:
         settings, search = self._settings, None
         try:
             with self._probing() as (prober, census, tables, routing):
-                question = Question(
-                    norm=prober.norm,
-                    limit=limit,
-                    tau=tau,
-                    budget=settings.bisect_budget_steps,
-                    max_culprits=settings.max_culprits,
-                    max_sequences=settings.max_sequences,
-                    guided=settings.search == "guided",
-                )
-                search = Search(question, census, prober)
+                search = Search(census, prober, settings, prober.norm, limit, tau)
                 finding = find(search)
                 profile = self._profile(prober, tables, routing)
                 evidence = gather_evidence(finding, census, tables, self._ranks, self._backend.vocabulary)
@@ -101,7 +92,7 @@ class Investigator:
                     layers=prober.layers,
                     evidence=replace(evidence, profile=profile, policy_kl=0 if self._fresh else evidence.policy_kl),
                     saved=gather_rows(evidence, finding, tables, self._ranks, self._loss_scale, self._log),
-                    replay_passes=search.passes["replay"],
+                    replay_passes=search.replay_passes,
                 )
                 if may_drop and settings.on_spike == "drop" and finding.explained:
                     result = _drop(result, search)
@@ -116,7 +107,7 @@ class Investigator:
         if self._prober is None or search is None:
             return result
         result = replace(result, sweeps=len(self._prober.sweeps), sweep_passes=self._prober.sweep_passes)
-        return replace(result, probes=search.passes["probe"], noise=search.noise)
+        return replace(result, probes=search.probes, noise=search.noise)
 
     def profile(self) -> tuple[Profile | None, int]:
         """The profile of an ordinary step, and the passes that it took."""
@@ -176,11 +167,8 @@ def _drop(case: Investigation, search: Search) -> Investigation:
     """Replay without what is blamed, unless the search just has. A subtracted gradient is too noisy to train on."""
     try:
         replayed = search.replay()
-        dropped = replayed if replayed.norm <= search.question.limit else None
-    except (NotReproducible, NotTheRecordedPass) as error:
-        reason = "not_reproducible" if isinstance(error, NotReproducible) else "not_replayable"
-        case, dropped = (
-            replace(case, finding=replace(case.finding, reason=reason, remainder_verdict="unattributed")),
-            None,
-        )
-    return replace(case, dropped=dropped, remedy_passes=search.passes["replay"] - case.replay_passes)
+        dropped = replayed if replayed.norm <= search.limit else None
+    except Unfinished as end:
+        dropped = None
+        case = replace(case, finding=replace(case.finding, reason=end.reason, remainder_verdict="unattributed"))
+    return replace(case, dropped=dropped, remedy_passes=search.replay_passes - case.replay_passes)
