@@ -21,7 +21,7 @@ from gradloc._tools.patching import PINNED_VERSION
 from gradloc._tools.patching.copy import patched_copy
 
 ROOT = Path(__file__).parents[2]
-PARTS = ("healthy", "mistakes", "pretrained")
+PARTS = ("healthy", "variants", "mistakes", "pretrained")
 _TIMEOUT = 1800
 
 
@@ -58,6 +58,8 @@ def _jobs(host, parts, task, seeds):
             yield from (
                 arms.Job(arm, task, seed, host) for arm in (arms.HEALTHY if host == "verl" else arms.HEALTHY_ON_TRL)
             )
+        if "variants" in parts and host == "verl":
+            yield from (arms.Job(arm, task, seed) for arm in arms.VARIANTS)
         if "mistakes" in parts and (host == "verl" or seed in seeds[:2]):
             yield from (
                 arms.Job(arm, task, seed, host) for arm in (arms.MISTAKES if host == "verl" else arms.MISTAKES_ON_TRL)

@@ -25,13 +25,48 @@ class MildBonus(Recipe):
         return [f"{ACTOR}.entropy_coeff=0.75"]
 
 
+class LengthPenalty(Recipe):
+    def rewards(self, rollout):
+        return super().rewards(rollout) - 0.02 * rollout.mask.sum(dim=1)
+
+
+class Undivided(Recipe):
+    """Advantages are not divided by their group's deviation."""
+
+    def config(self):
+        return ["algorithm.norm_adv_by_std_in_grpo=False"]
+
+
+class Whitened(Undivided):
+    """They are divided by the whole batch's, so that a solved task's last wrong answers get very large ones."""
+
+    def before_scoring(self, batch, generator):
+        advantages, mask = batch["advantages"], batch["response_mask"].bool()
+        batch["advantages"] = mask * (advantages - advantages[mask].mean()) / (advantages[mask].var() + 1e-8).sqrt()
+
+
+class InBfloat16(Recipe):
+    def config(self):
+        return [f"{ACTOR}.fsdp_config.dtype=bfloat16"]
+
+
+_SOLVED = {"steps": 70, "rate": 2, "mini_batches": 4, "sorted_by_length": True}
 HEALTHY = {
     "one epoch": partial(Recipe, steps=60),
     "one mini-batch": partial(Recipe, steps=60, mini_batches=1),
     "four epochs": partial(Recipe, steps=40, epochs=4, rate=0.7),
     "cold start": partial(ColdStart, steps=50),
-    "solved, sorted by length": partial(Recipe, steps=70, rate=2, mini_batches=4, sorted_by_length=True),
+    "solved, sorted by length": partial(Recipe, **_SOLVED),
 }
+# The hardest healthy arm, as other people set it up.
+VARIANTS = {
+    "length penalty": partial(LengthPenalty, **_SOLVED),
+    "undivided advantages": partial(Undivided, **_SOLVED),
+    "whitened advantages": partial(Whitened, **_SOLVED),
+    "groups of 32": partial(Recipe, prompts=4, group=32, **_SOLVED),
+    "bfloat16": partial(InBfloat16, **_SOLVED),
+}
+SOUND = HEALTHY | VARIANTS
 # With one update on each batch there is no policy ratio to go by. The further arms give such runs time to fall slowly.
 _ALONE = {"mini_batches": 1, "steps": 60}
 MISTAKES = CASES | {
@@ -47,7 +82,7 @@ _SHORT = ("padding", "one_rank", "pass_mismatch", "misaligned_log_probs", "unsam
 
 @dataclass(frozen=True)
 class Job:
-    arm: str  # a key of HEALTHY or of MISTAKES
+    arm: str  # a key of SOUND or of MISTAKES
     task: str
     seed: int
     host: str = "verl"
@@ -61,12 +96,12 @@ class Job:
 
     def evaluated_steps(self):
         """A run with a mistake is held against the healthy runs after as many steps."""
-        return (8, LATE_START + 7, 40, 50, 60) if self.arm in HEALTHY else (self.recipe().steps,)
+        return (8, LATE_START + 7, 40, 50, 60) if self.arm in SOUND else (self.recipe().steps,)
 
     def recipe(self):
         common = {"task": self.task, "seed": self.seed}
-        if self.arm in HEALTHY:
-            recipe = HEALTHY[self.arm](**common, overrides=[f"{ACTOR}.gradloc.on_spike=drop"])
+        if self.arm in SOUND:
+            recipe = SOUND[self.arm](**common, overrides=[f"{ACTOR}.gradloc.on_spike=drop"])
         else:
             case = MISTAKES[self.arm]
             start = LATE_START if case.can_start_late and self.seed % 2 else 1  # odd seeds begin as healthy runs

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from gradloc._tools.demo.cases.tasks import TASKS
 from gradloc._tools.demo.cases.training import Training
 
-from .arms import ACTOR, HEALTHY
+from .arms import ACTOR, SOUND
 from .measures import evaluate
 
 KINDS = ("one token's weight", "all advantages", "inside the model")
@@ -24,7 +24,7 @@ def train(job, folder):
     """Returns each step's share of right responses, the planted spikes, and the policy's skill by step."""
     recipe = job.recipe()
     run, rewards, planted, skill = Training(recipe, folder), [], [], {}
-    twin = Twin(recipe) if job.arm in HEALTHY and job.task != "sums" else None
+    twin = Twin(recipe) if job.arm in SOUND and job.task != "sums" else None
     draw, warm = random.Random(job.seed), False
     for data, reward in run.batches():
         due = twin is not None and warm and draw.random() < _TRIAL_RATE
@@ -96,7 +96,8 @@ class Twin:
         begin, step, stack = hooks.begin_step, hooks.step, contextlib.ExitStack()
 
         def amplified(_, __, logits):
-            logits.register_hook(lambda grad: grad * amplify)
+            if logits.requires_grad:  # a sweep's do not
+                logits.register_hook(lambda grad: grad * amplify)
 
         def begin_step(*args):
             if len(seen) == index:

@@ -4,6 +4,7 @@ from collections import Counter
 from itertools import groupby
 from statistics import fmean, median, stdev
 
+from .arms import VARIANTS
 from .measures import fall_step, final_reward
 
 _PIPELINE = (
@@ -15,10 +16,11 @@ _PIPELINE = (
 def render(results):
     blocks = []
     for task, runs in _by(results, "task"):
-        healthy = [run for run in runs if not run["cause"]]
+        healthy = [run for run in runs if not run["cause"] and run["arm"] not in VARIANTS]
+        variants = [run for run in runs if run["arm"] in VARIANTS]
         mistaken = [run for run in runs if run["cause"] and not run["advice"]]
         blocks.append(f"## {task}: {len(runs)} runs, {sum(run['cpu_seconds'] for run in runs) / 60:.0f} CPU-minutes")
-        blocks += [_healthy(healthy), _planted(healthy)] if healthy else []
+        blocks += [table(each) for each in (healthy, variants) if each for table in (_healthy, _planted)]
         blocks += (
             [_mistakes(mistaken), _bars(mistaken, [run for run in runs if run["advice"]], healthy)] if mistaken else []
         )

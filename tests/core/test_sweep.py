@@ -13,7 +13,7 @@ from support import faults
 from support.actor import Run, Setup
 from support.case import Case
 from support.oracle import Oracle
-from support.trial import trial
+from support.trial import PASSES, trial
 
 from gradloc._tools.report.load import load
 
@@ -151,6 +151,30 @@ def test_a_fault_of_the_backward_pass_alone_takes_two_passes_beyond_what_it_blam
     result = ranks(2, lambda: trial(Setup(seed=3, rows=4, dtype=dtype), fault, against_stock=False))[0]
     assert (result.found.verdict, set(result.found.tokens)) == (result.expected.verdict, set(result.expected.tokens))
     assert result.record["probes"] <= len(result.expected.tokens) + 2 and result.record["cause"] != "one_rank"
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])
+def test_training_is_unchanged_when_a_doubtful_step_is_swept_and_then_searched(ranks, strategy):
+    def train(**options):
+        case, factors = Case(replace(SMALL, strategy=strategy, dtype="bfloat16")), [1]
+
+        def amplify(_, __, logits):
+            if logits.requires_grad:
+                logits.register_hook(lambda grad: factors[0] * grad)
+
+        case.alterations.append(lambda model: model.lm_head.register_forward_hook(amplify))
+        run = Run(case, **options)
+        for factors[0] in [1] * 5 + [4, 1]:
+            run.update()
+        return run
+
+    def both():
+        run = train(grad_norm_threshold="auto", auto_warmup_steps=4)
+        [record] = run.records()
+        extra = run.passes - 7 * 2 - sum(record[name] for name in PASSES)
+        return run.state() == train(stock=True).state(), record["global_step"], record["cause"] != "ordinary", extra > 0
+
+    assert ranks(2, both) == [(True, 6, True, True)] * 2
 
 
 def test_a_stored_profile_of_version_1_opens_whole():

@@ -156,7 +156,7 @@ def test_an_ordinary_step_is_applied_with_no_alarm_and_no_search(tmp_path, on_sp
 
 
 @pytest.mark.parametrize("on_spike", ["drop", "skip", "stop"])
-def test_where_the_signal_cannot_tell_a_search_parts_a_steep_token_from_a_steep_model(tmp_path, on_spike):
+def test_where_the_signal_cannot_tell_a_sweep_parts_a_steep_token_from_a_steep_model(tmp_path, on_spike):
     def outcome(folder, steep):
         toy = warmed_up(tmp_path / folder, on_spike=on_spike)
         usual = toy.step().grad_norm
@@ -167,10 +167,41 @@ def test_where_the_signal_cannot_tell_a_search_parts_a_steep_token_from_a_steep_
     one = torch.ones(ROWS, 12, 1)
     one[3, 1] = 110
     found, record = outcome("token", one)
-    assert untouched([found]) and record["probes"] and record["remedy"]["action"] == "none"
-    assert {each["cause"] for each in [record, *record["culprits"]]} == {"ordinary"}
+    assert untouched([found]) and (record["cause"], record["remedy"]["action"]) == ("ordinary", "none")
+    assert (record["probes"], record["sweeps"], record["profile"]["tokens"][0]["row"]) == (0, 1, 3)
     found, record = outcome("model", 7)
     assert found.spike and not found.apply and record["verdict"] == "diffuse"
+
+
+@pytest.mark.parametrize("on_spike", ["drop", "skip", "stop"])
+def test_a_sweep_parts_repeats_of_a_token_from_a_fault_of_the_same_size(tmp_path, on_spike):
+    toy = warmed_up(tmp_path, on_spike=on_spike)
+    repeated = toy.step(repeats=6)
+    assert untouched([repeated]) and [(each["cause"], each["sweeps"]) for each in toy.records()] == [("ordinary", 1)]
+    for fault in ("amplify", "corrupt"):
+        found = toy.step(repeats=2, **{fault: 4})
+        assert found.spike and not found.apply and found.grad_norm == pytest.approx(repeated.grad_norm, rel=0.6)
+    assert len(toy.records()) == 3
+
+
+def test_a_doubtful_step_whose_sweep_fails_is_not_cleared(tmp_path, monkeypatch):
+    toy = warmed_up(tmp_path)
+    monkeypatch.setattr("gradloc._probe.sweep.Sweep.run", None)
+    assert not toy.step(amplify=6).apply
+
+
+def test_an_advantage_that_the_estimator_cannot_give_is_not_ordinary(tmp_path):
+    """A group of 16 that is divided by its deviation has none above 4."""
+    known, unknown = (warmed_up(tmp_path / str(grouped), grouped=grouped) for grouped in (True, False))
+    assert untouched([known.step(advantage=3.8), unknown.step(advantage=4.6)])
+    assert untouched(known.run(8)) and known.step(advantage=4.6).spike
+
+
+def test_a_large_groups_only_right_answer_is_ordinary(tmp_path, monkeypatch):
+    monkeypatch.setattr("support.toy.ROWS", 64)
+    known, unknown = (warmed_up(tmp_path / str(grouped), grouped=grouped) for grouped in (True, False))
+    sizes = torch.full((64, 1), 1 / 8).index_fill(0, torch.tensor(3), 63 / 8)
+    assert untouched([known.step(advantage=sizes)]) and unknown.step(advantage=sizes).spike
 
 
 def steep_step(toy, gain):
@@ -217,6 +248,12 @@ def test_a_slow_climb_is_noticed_and_profiled_but_a_threefold_rise_is_not(tmp_pa
     assert untouched([toy.step(gain=min(1.02**step, rise)) for step in range(170)])
     assert toy.conclusion()["state"] == state
     assert bool(list(tmp_path.glob("profile_*.json"))) == bool(toy.warnings()) == (state != "healthy")
+
+
+def test_a_norm_that_stays_level_while_less_is_expected_is_no_climb(tmp_path):
+    toy = Toy(tmp_path)
+    assert untouched([toy.step(amplify=1.02**step, advantage=1.02**-step) for step in range(170)])
+    assert toy.metrics["gradloc/norm_rise"] < 1.5 and not toy.warnings()
 
 
 def test_overflows_are_routine_until_the_back_off_has_not_cured_them(tmp_path, capsys):

@@ -63,6 +63,16 @@ def test_any_spike_takes_one_sweep_and_two_passes_beyond_what_it_blames(plant):
         assert prober.sweeps <= 1 + (plant in FAR_LARGER), seed
 
 
+def test_guesses_that_do_not_stand_are_followed_by_a_sweep():
+    findings = []
+    for seed in range(60):
+        batch = Batch(Layout(2, 2, 2, 24), seed, headroom=1.5, signal=False)
+        for row in range(3):
+            batch.prior[slice(*batch.span(batch.weigh_row(1.2, row)))] *= 5
+        findings.append(investigate(batch))
+    assert {prober.sweeps for finding, prober in findings if finding.verdict == "diffuse"} == {1}
+
+
 def test_a_bad_input_takes_two_passes():
     for seed in range(40):
         batch = scenes.any_batch(seed, signal=True)

@@ -23,11 +23,11 @@ class Offset(nn.Module):
 class Toy:
     """The weights never change, so every change of the gradient's level is the test's own."""
 
-    def __init__(self, folder, *, scaler=None, **settings):
+    def __init__(self, folder, *, scaler=None, grouped=False, **settings):
         torch.manual_seed(0)
         self.model = nn.Sequential(nn.Embedding(VOCABULARY, 16), nn.Linear(16, VOCABULARY), Offset(), Offset())
         self.embedded = self.model[0].weight.detach().clone()
-        self.folder, self.scaler, self.global_step = folder, scaler, 0
+        self.folder, self.scaler, self.grouped, self.global_step = folder, scaler, grouped, 0
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0)
         settings = {"grad_norm_threshold": "auto", "on_spike": "drop", "bisect_dump_dir": folder} | settings
         self.watcher = gradloc.Watcher(self.model, gradloc.Settings(**settings))
@@ -43,13 +43,16 @@ class Toy:
         self.metrics = self.watcher.finish_batch()
         return outcomes[0]
 
-    def _update(self, epoch, *, amplify, gain=1, advantage=1.0, width=12, weight=1.0, corrupt=1.0, inner_gain=1):
+    def _update(
+        self, epoch, *, amplify, gain=1, advantage=1.0, width=12, weight=1.0, corrupt=1.0, inner_gain=1, repeats=0
+    ):
         """
         Args:
             gain: makes the model steeper below its last two layers, with the same outputs.
             inner_gain: the same for the second layer's weights alone, which the backward signal does not show.
             advantage: the size of all advantages.
             weight: one token's importance weight.
+            repeats: this many rows are the same right answer, one token over and over.
             amplify, corrupt: factors on the backward signal, and on the finished gradient.
         """
         ids = [torch.randint(VOCABULARY, (ROWS, 1))]
@@ -59,6 +62,7 @@ class Toy:
         ids, importance = torch.cat(ids, 1), torch.ones(ROWS, width)
         importance[3, 1] = weight
         rewards = torch.randperm(ROWS) % 2.0
+        ids[:repeats], rewards[:repeats] = 7, 1
         advantages = advantage * (2 * rewards - 1)[:, None].expand(-1, width)
         batch = gradloc.MicroBatch(
             input_ids=ids,
@@ -66,6 +70,7 @@ class Toy:
             advantages=advantages,
             importance_weights=importance,
             rewards=rewards,
+            groups=[0] * ROWS if self.grouped else None,
         )
         with torch.no_grad():
             anchor = self.model(ids[:, :-1])

@@ -12,7 +12,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from gradloc._batch import MicroBatch
+from gradloc._batch import NEGLIGIBLE_ADVANTAGE, MicroBatch
 from gradloc._detect.flat import on_device
 from gradloc._detect.token_sums import row_values
 
@@ -67,6 +67,20 @@ def advantage_agreement(prompts: Sequence[Sequence[Sequence[float]]]) -> float |
         return None
     reward, advantage, both = map(sum, zip(*spreads, strict=True))
     return (both - reward - advantage) / 2 / math.sqrt(reward * advantage) if advantage else 0.0
+
+
+def advantage_ceiling(prompts: Sequence[Sequence[Sequence[float]]], epochs: int) -> float | None:
+    """The most that an advantage can be: the root of a group's size, if each group is divided by its deviation.
+
+    Infinite for any other estimator, and None if no group has a signal. Each row was counted once in every epoch.
+    """
+    groups = [[each / epochs for each in powers] for *_, powers, _ in prompts]
+    groups = [group for group in groups if group[2] > group[0] * NEGLIGIBLE_ADVANTAGE**2]
+    if not groups:
+        return None
+    # Either form of the deviation will do, and the epsilon beside it takes a little off.
+    standard = sum(abs(total) < 0.01 * n and 0.98 * (n - 1) < squares < 1.01 * n for n, total, squares in groups)
+    return math.sqrt(max(groups)[0]) if 2 * standard > len(groups) else math.inf
 
 
 def step_size_metrics(prompts: Sequence[Sequence[Sequence[float]]]) -> dict[str, float | None]:

@@ -74,6 +74,9 @@ class Health:
     def update_in_sample(self, sums: Sequence[float]) -> None:
         self._in_sample += _on_host(sums)
 
+    def advantage_ceiling(self, epochs: int) -> float | None:
+        return groups.advantage_ceiling(groups.lone_prompts(self._sums.split(self._sizes)[2]), epochs)
+
     def metrics(self, host_metrics: Mapping[str, float]) -> dict[str, float | None]:
         """By their full names; None where undefined."""
         by_token, of_pipeline, by_group, by_rank, by_route = self._sums.split(self._sizes)

@@ -2,26 +2,31 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
 from dataclasses import astuple, dataclass, replace
 from statistics import median
 from typing import Any
 
 from gradloc._batch import NEGLIGIBLE_ADVANTAGE
+from gradloc._detect.bounds import (
+    FEWEST_ALIKE,
+    KEPT,
+    LEAST_MARGIN,
+    MOST_MARGIN,
+    UNFAMILIAR_MARGIN,
+    Bounds,
+    Past,
+    Seen,
+    bounds_of,
+    tops,
+)
 from gradloc._detect.step_sums import StepSums
+from gradloc._record import Profile
 
-_KEPT, _COMPARED, _FEWEST_ALIKE = 128, 32, 4
-# The learnt limit is this many robust deviations above the median, on a log scale, but within these multiples of it.
-# The upper one leaves room under a tenfold spike. Before a step has enough like it, only the last one is safe.
-_DEVIATIONS, _LEAST_MARGIN, _MOST_MARGIN, _UNFAMILIAR_MARGIN = 5.0, 3.0, 5.0, 10.0
-# A gradient that rests on n tokens varies by up to 1 + this / sqrt(n) beyond that of a large batch. Once the backward
-# signal has accounted for its steepest tokens, 1 + this / n is left.
-_FEW_TOKENS = 6.0
-# Steep tokens give the norm a tail like a power law's. If the largest of n steps was m times the usual, then one in
-# about n^2 is m^2 times that. Ordinary steps join the history, so without a bound the tail could lift itself for ever.
-_LONGEST_TAIL = 10 * _MOST_MARGIN
-# Half of all healthy steps lie above the usual norm. Whatever else has grown, one that is not twice that passes.
-_LEAST_RISE = 2.0
+_COMPARED = 32
+# One batch's few groups can look standardized by chance, but not those of this many in a row.
+_CONFIRMING = 8
+# Repeats of a token count as one, and this many such are a few.
+_FEW_KINDS = 3
 # Multiples of the clip limit: a spike even with nothing to compare it to; worth a look at once; and if it lasts.
 _ABSURD, _FAR_ABOVE_CLIP, _ABOVE_CLIP = 1000.0, 100.0, 10.0
 
@@ -40,29 +45,26 @@ class Limits:
 
 @dataclass(frozen=True)
 class Judgement:
-    """`kind` is quiet, ordinary, spike, or one of two that a search has to settle.
+    """`kind` is quiet, ordinary, spike, or one of two that extra passes have to settle.
 
-    An audit is no spike by the run's own standard, but far above the clip limit. A doubtful step is ordinary if a few
-    tokens hold its excess, and a spike if the whole gradient has grown.
+    An audit is no spike by the run's own standard, but far above the clip limit. A doubtful step is ordinary if its
+    gradient is the model's true slope, and is no larger than `spread_limit` without its few largest tokens.
     """
 
     kind: str
     limits: Limits
+    spread_limit: float = math.inf
 
 
-@dataclass(frozen=True)
-class _Seen:
-    """One step of the history. The levels are logs of its norm over its two scales."""
-
-    level: float
-    level_if_equal: float
-    epoch: int
-    length: float  # of its mean row
-    norm: float
-    advantage: float
-    multiplier: float
-    bulk: float  # this and the next as in `StepSums`
-    top: float = 0.0
+def settled(judgement: Judgement, norm: float, profile: Profile | None) -> Judgement:
+    """A doubtful step, after its sweep. If that failed, nothing has cleared the step."""
+    if profile is None:
+        return replace(judgement, kind="spike")
+    kinds = profile.facets.get("token", [])[:_FEW_KINDS]
+    few = max(sum(each.share for each in profile.tokens), sum(each.share for each in kinds))
+    # What the backward pass alone has grown by the least margin has a total of a third. A bent sweep loses less.
+    ordinary = profile.total >= 1 / 2 and norm**2 * (1 - few / profile.total) <= judgement.spread_limit**2
+    return replace(judgement, kind="ordinary" if ordinary else "spike")
 
 
 class Trigger:
@@ -72,15 +74,19 @@ class Trigger:
     the weights are spread, and the lower of the two limits counts.
     """
 
-    def __init__(self, threshold: float | str | None, warmup_steps: int) -> None:
+    def __init__(self, threshold: float | str | None, warmup_steps: int, *, may_sweep: bool) -> None:
+        # A doubt that a sweep settles costs no update, so less is enough to raise it.
+        self._top_margin = LEAST_MARGIN if may_sweep else MOST_MARGIN
         self._pinned = None if threshold is None or isinstance(threshold, str) else float(threshold)
         self._warmup_steps = warmup_steps
-        self._history: deque[_Seen] = deque(maxlen=max(_KEPT, warmup_steps))
+        self._history: deque[Seen] = deque(maxlen=max(KEPT, warmup_steps))
         self._advantages: deque[float] = deque(maxlen=_COMPARED)
         self._inherited: list[list[float]] = []  # the levels of a version 1 state, which had another scale
-        self._unexplained: deque[_Seen | None] = deque(maxlen=2 * MOST_WITHHELD)  # None for any other step
+        self._unexplained: deque[Seen | None] = deque(maxlen=2 * MOST_WITHHELD)  # None for any other step
         self._audited: float | None = None
         self._lowest: float | None = None
+        self._lowest_norm = math.inf
+        self._ceilings = deque([math.inf] * _CONFIRMING, maxlen=_CONFIRMING)
 
     @property
     def learns(self) -> bool:
@@ -97,17 +103,18 @@ class Trigger:
             return Judgement("quiet" if math.isfinite(norm) and norm <= limits.norm else "spike", limits)
         seen = self._see(norm, sums, epoch)
         warm, clip = len(self._history) >= self._warmup_steps, (clip or math.inf) * max(sums.weight, 1)
-        limit, most_ordinary, most_doubtful = self._limit(seen, sums, warm)
+        bounds = self._bounds(seen, sums, warm)
         if not warm and self._lowest is None:
-            limit, most_doubtful = min(limit, _ABSURD * clip), min(most_doubtful, _ABSURD * clip)
+            bounds = Bounds(*(min(each, _ABSURD * clip) for each in bounds))
+        limit = bounds.limit
         # Tau counts the tokens that have an advantage, but no fewer than a sixteenth of all.
         unit = math.sqrt(max(sums.active_weight_sq, sums.weight_sq / 16)) / self._unusual_spread(seen)
         limits = Limits(limit / unit if 0 < unit < math.inf else math.inf, limit, warm)
         if not math.isfinite(norm):
             return Judgement("spike", limits)
         if norm > limit:
-            kind = "spike" if norm > most_doubtful else "doubtful" if norm > most_ordinary else "ordinary"
-            return Judgement(kind, limits)
+            kind = "spike" if norm > bounds.doubtful else "doubtful" if norm > bounds.ordinary else "ordinary"
+            return Judgement(kind, limits, bounds.spread)
         if self._needs_audit(norm, clip, warm):
             self._audited = norm
             return Judgement("audit", Limits(_ABOVE_CLIP * clip / (unit or 1), _ABOVE_CLIP * clip, False))
@@ -145,7 +152,7 @@ class Trigger:
             jump = median(
                 each.level_if_equal - median(old.level_if_equal for old in self._alike(each)[0]) for each in spikes
             )
-            now, before = _tops(spikes), _tops(self._alike(seen)[0])
+            now, before = tops(spikes), tops(self._alike(seen)[0])
             moved = [
                 replace(
                     old,
@@ -159,26 +166,40 @@ class Trigger:
             self._history = deque(moved, maxlen=self._history.maxlen)
         for each in spikes:
             self._add(each)
-        if self._lowest is None:
-            self._lowest = self._level()
+        self._note_lowest()
         self._unexplained.clear()
         self._audited = norm
         return math.exp(jump)
 
+    def learn_ceiling(self, ceiling: float) -> None:
+        """Take in the most that an advantage of the last batch could have been."""
+        self._ceilings.append(ceiling)
+
     def rise(self) -> float | None:
-        """The present level over the lowest that the run has had."""
-        return None if self._lowest is None else math.exp(self._level() - self._lowest)
+        """How far the norm has climbed from the run's lowest: by itself, or against what is expected, if that is less.
 
-    def _level(self) -> float:
+        As a policy grows sure, it is expected to have ever less of a gradient. That is no climb.
+        """
+        if self._lowest is None:
+            return None
+        level, norm = self._present()
+        return min(math.exp(level - self._lowest), norm / min(self._lowest_norm, norm))
+
+    def _present(self) -> tuple[float, float]:
         recent = [each for each in self._history if each.epoch == 0][-16:] or list(self._history)[-16:]
-        return median(each.level for each in recent)
+        return median(each.level for each in recent), median(each.norm for each in recent)
 
-    def _add(self, seen: _Seen) -> None:
+    def _note_lowest(self) -> None:
+        level, norm = self._present()
+        self._lowest = level if self._lowest is None else min(self._lowest, level)
+        self._lowest_norm = min(self._lowest_norm, norm)
+
+    def _add(self, seen: Seen) -> None:
         self._history.append(seen)
         if len(self._history) >= self._warmup_steps:
-            self._lowest = self._level() if self._lowest is None else min(self._lowest, self._level())
+            self._note_lowest()
 
-    def _see(self, norm: float, sums: StepSums, epoch: int) -> _Seen | None:
+    def _see(self, norm: float, sums: StepSums, epoch: int) -> Seen | None:
         """None for a step that says nothing about others: it has no gradient, or its advantages are rounding noise."""
         if not sums.tokens or not 0 < min(sums.scales) < math.inf:
             return None
@@ -186,7 +207,7 @@ class Trigger:
         if small and (self._advantages or sums.one_signed or not sums.advantage_2):
             return None
         logs = [math.log(norm / scale) if 0 < norm < math.inf else math.nan for scale in sums.scales]
-        seen = _Seen(logs[0], logs[1], min(epoch, 3), sums.tokens / sums.rows, norm, *sums.factors, sums.bulk, sums.top)
+        seen = Seen(logs[0], logs[1], min(epoch, 3), sums.tokens / sums.rows, norm, *sums.factors, sums.bulk, sums.top)
         if self._inherited and sums.active_weight_sq:
             old_scale = math.sqrt(sums.active_weight_sq)
             change, inherited, self._inherited = math.log(old_scale / sums.scales[0]), self._inherited, []
@@ -195,58 +216,32 @@ class Trigger:
                 self._add(replace(like, level=level + change, level_if_equal=if_equal + change))
         return seen if all(map(math.isfinite, astuple(seen))) else None
 
-    def _alike(self, seen: _Seen) -> tuple[list[_Seen], bool]:
+    def _alike(self, seen: Seen) -> tuple[list[Seen], bool]:
         """The latest steps of the same epoch whose rows are about as long; and whether there were enough of those."""
         same_epoch = [each for each in self._history if each.epoch == seen.epoch]
         alike = [each for each in same_epoch if 0.5 <= each.length / seen.length <= 2]
         for steps in (alike, same_epoch):
-            if len(steps) >= min(_FEWEST_ALIKE, self._warmup_steps):
+            if len(steps) >= min(FEWEST_ALIKE, self._warmup_steps):
                 return steps[-_COMPARED:], steps is alike
         return list(self._history)[-_COMPARED:], False
 
-    def _limit(self, seen: _Seen | None, sums: StepSums, warm: bool) -> tuple[float, float, float]:
-        """The limit, and the norms up to which this step would still be ordinary, and doubtful."""
+    def _bounds(self, seen: Seen | None, sums: StepSums, warm: bool) -> Bounds:
         if not self._history:
-            return math.inf, 0.0, 0.0
+            return Bounds(math.inf)
         if seen is None:  # whatever its scale, it may be as large as a usual step is
-            margin = _MOST_MARGIN if warm else _UNFAMILIAR_MARGIN
-            return margin * median(each.norm for each in self._history), 0.0, 0.0
-        steps, familiar = self._alike(seen)
-        levels = [[each.level for each in steps], [each.level_if_equal for each in steps]]
-        usual = [math.exp(median(logs)) * scale for logs, scale in zip(levels, sums.scales, strict=True)]
-        margins = [_margin(logs) if warm and familiar else _UNFAMILIAR_MARGIN for logs in levels]
-        limit = min(norm * margin for norm, margin in zip(usual, margins, strict=True))
-        # Steep tokens make the norm vary, and hide a rise. They change neither the last layers nor the loads.
-        usual_factors, least = self._has_usual_factors(seen), _LEAST_RISE * min(usual)
-        grown = max(_excess(seen.top, _tops(steps)), 0 if usual_factors else sums.load / _MOST_MARGIN)
-        if warm and familiar and grown > 1:
-            return max(seen.norm / grown, least) if least < seen.norm <= limit else limit, 0.0, 0.0
-        if not usual_factors:
-            return limit, 0.0, 0.0
-        widest, count = max(*margins, _MOST_MARGIN), sums.effective_tokens
-        shown = most = min(usual) * (1 + _FEW_TOKENS / math.sqrt(count))
-        if seen.bulk and (bulks := [math.exp(each.level) / each.bulk for each in steps if each.bulk]):
-            shown = min(most, median(bulks) * seen.bulk * sums.scales[0] * (1 + _FEW_TOKENS / count))
-        centre = median(levels[0])
-        largest = max((each.level for each in self._history if each.epoch == seen.epoch), default=centre)
-        tail = math.exp(min(2 * (largest - centre), math.log(_LONGEST_TAIL)))
-        return limit, widest * shown, max(widest * most, tail * min(usual))
-
-    def _has_usual_factors(self, seen: _Seen) -> bool:
-        """Whether its advantages, its ratios and the spread of its weights are what this run's ordinary steps have."""
-
-        def factors(step: _Seen) -> tuple[float, float, float]:
-            return step.advantage, step.multiplier, math.exp(step.level_if_equal - step.level)
-
-        # Even if none has been seen yet, a group's only right answer is usual, and so is a ratio up to the dual clip.
-        floors = _MOST_MARGIN * self.usual_advantage, _MOST_MARGIN, 0
-        columns = zip(*map(factors, self._history), strict=True)
-        return all(
-            own <= max(floor, 2 * median(earlier), 1.5 * sorted(earlier)[len(earlier) * 49 // 50])
-            for own, floor, earlier in zip(factors(seen), floors, columns, strict=True)
+            return Bounds((MOST_MARGIN if warm else UNFAMILIAR_MARGIN) * median(each.norm for each in self._history))
+        alike, enough = self._alike(seen)
+        past = Past(
+            history=self._history,
+            alike=alike,
+            familiar=warm and enough,
+            usual_advantage=self.usual_advantage,
+            advantage_ceiling=max(self._ceilings),
+            top_margin=self._top_margin,
         )
+        return bounds_of(seen, sums, past)
 
-    def _unusual_spread(self, seen: _Seen | None) -> float:
+    def _unusual_spread(self, seen: Seen | None) -> float:
         """How much more uneven than usual its weights are. That must not lower tau, or ordinary tokens are above it."""
         if seen is None or not self._history:
             return 1.0
@@ -268,31 +263,15 @@ class Trigger:
             "history": self._inherited,
             "audited": self._audited,
             "lowest": self._lowest,
+            "lowest_norm": self._lowest_norm,
+            "ceilings": list(self._ceilings),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._history.extend(_Seen(*each) for each in state.get("steps", ()))
-        self._unexplained.extend(each and _Seen(*each) for each in state.get("unexplained", ()))
+        self._history.extend(Seen(*each) for each in state.get("steps", ()))
+        self._unexplained.extend(each and Seen(*each) for each in state.get("unexplained", ()))
         self._advantages.extend(each for each in map(float, state["advantages"]) if each >= NEGLIGIBLE_ADVANTAGE)
         self._inherited = [[float(level), float(if_equal)] for level, if_equal in state["history"]]
         self._audited, self._lowest = state.get("audited"), state.get("lowest")
-
-
-def _margin(logs: list[float]) -> float:
-    return min(max(_spread(logs), _LEAST_MARGIN), _MOST_MARGIN)
-
-
-def _tops(steps: Iterable[_Seen]) -> list[float]:
-    """The logs of those that are known."""
-    return [math.log(each.top) for each in steps if each.top]
-
-
-def _excess(own: float, logs: list[float]) -> float:
-    """A value over the most that earlier ones allow. The more they vary, the more they allow."""
-    return own / math.exp(median(logs)) / max(_spread(logs), _MOST_MARGIN) if len(logs) >= _FEWEST_ALIKE else 0.0
-
-
-def _spread(logs: list[float]) -> float:
-    centre = median(logs)
-    deviation = 1.4826 * median(abs(value - centre) for value in logs)  # that of a normal distribution
-    return math.exp(min(_DEVIATIONS * deviation, 10))
+        self._lowest_norm = float(state.get("lowest_norm", math.inf))
+        self._ceilings.extend(map(float, state.get("ceilings", ())))

@@ -60,6 +60,8 @@ def _guided(search: Search) -> None:
             follow(search, ranking, measured=sound)
         if not sound and not search.settle() and not search_backward_pass(search, ranking, first=first):
             break
+    if swept == math.inf and math.isfinite(search.norm) and _confirmed(search, None) != search.taken:
+        search.sweep(behind=False)  # the guesses do not stand, and the spike needs its profile
 
 
 def _conclude(search: Search, reason: str | None) -> Finding:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gradloc._backends.base import Backend
-from gradloc._detect.trigger import MOST_WITHHELD, Judgement, Limits
+from gradloc._detect.trigger import MOST_WITHHELD, Judgement, Limits, settled
 from gradloc._diagnose.advice import Host
 from gradloc._diagnose.conclusion import Symptom
+from gradloc._diagnose.evidence import Evidence
 from gradloc._diagnose.whole_causes import ordinary
 from gradloc._diagnose.wording import number
 from gradloc._log import Log
@@ -54,11 +55,16 @@ class StepHandler:
         self._writes, self._started = self.backend.topology.rank == 0, time.monotonic()
 
     def handle(self, judgement: Judgement) -> Handled:
-        if judgement.kind in ("spike", "doubtful") or (
-            judgement.kind == "audit" and self._settings.bisect_budget_steps
-        ):
-            return self._search(judgement)
-        measured, every = self.measured, self._settings.profile_every
+        measured, every, budget = self.measured, self._settings.profile_every, self._settings.bisect_budget_steps
+        case, path = unsearched(measured.layers, "ordinary"), None
+        if judgement.kind == "doubtful" and budget:
+            path = self._leave_a_trace(judgement.limits)
+            case = self._sweep(case)
+            judgement = settled(judgement, measured.norm, case.evidence.profile)
+        if judgement.kind in ("spike", "doubtful") or (judgement.kind == "audit" and budget):
+            return self._search(judgement, path)
+        if case.sweeps:
+            self._charge(counts=False)
         self.state.withholding.note(finite=math.isfinite(measured.norm))
         if not math.isfinite(measured.norm):
             return Handled()
@@ -69,28 +75,34 @@ class StepHandler:
         remedy = self._remedy("none", measured.layers)
         if judgement.kind != "ordinary":
             return Handled(applied_norm=remedy.grad_norm)
-        self._write(unsearched(measured.layers, "ordinary"), judgement.limits, remedy, excused=("unknown",))
+        self._write(case, judgement.limits, remedy, path, excused=True)
         return Handled(applied_norm=remedy.grad_norm, cause="ordinary")
 
-    def _search(self, judgement: Judgement) -> Handled:
-        settings, state, limits, layers = self._settings, self.state, judgement.limits, self.measured.layers
-        audit, doubtful = judgement.kind == "audit", judgement.kind == "doubtful"
-        searched = doubtful or self._worth_a_search()
-        case, path = unsearched(layers, "backed_off"), None
-        if searched:
-            # A probe that runs out of memory can end the run, and the spike would leave no trace.
-            _, path = self._write(unsearched(layers, "interrupted"), limits, Remedy(settings.on_spike))
-            case = self.investigator.search(limits.norm, limits.tau, may_drop=not doubtful)
+    def _leave_a_trace(self, limits: Limits, path: Path | None = None) -> Path | None:
+        """An extra pass that runs out of memory can end the run, and the step would have no record."""
+        case = unsearched(self.measured.layers, "interrupted")
+        return self._write(case, limits, Remedy(self._settings.on_spike), path)[1]
+
+    def _sweep(self, case: Investigation) -> Investigation:
+        profile, passes = self.investigator.profile()
+        self.batch.counts["sweep_passes"] += passes
+        return replace(case, evidence=Evidence(profile=profile), sweeps=1, sweep_passes=passes)
+
+    def _search(self, judgement: Judgement, path: Path | None) -> Handled:
+        settings, state, limits = self._settings, self.state, judgement.limits
+        case = unsearched(self.measured.layers, "backed_off")
+        if searched := self._worth_a_search():
+            path = self._leave_a_trace(limits, path)
+            case = self.investigator.search(limits.norm, limits.tau)
 
         finite, culprit = math.isfinite(case.norm), case.finding.verdict in ("tokens", "sequence", "input")
         overdue = finite and not culprit and state.trigger.learns and state.withholding.must_apply
         # An audited step is no spike by the run's own standard. It is withheld only for what explains its norm.
-        usual = (audit and not case.finding.explained) or (doubtful and case.finding.explained)
+        usual = judgement.kind == "audit" and not case.finding.explained
         spared = overdue or usual
         action = "dropped" if case.dropped else "none" if spared else _ACTIONS[settings.on_spike]
         remedy = self._remedy(action, case.dropped.layers if case.dropped else case.layers, case.remedy_passes)
-        excused = () if not usual else ("unknown", "layer_explosion") if doubtful else ("unknown",)
-        record, path = self._write(case, limits, remedy, path, excused=excused)
+        record, path = self._write(case, limits, remedy, path, excused=usual)
         told = None
         if record is not None:
             told = (
@@ -160,8 +172,11 @@ class StepHandler:
         if case.evidence.profile is not None:
             self.state.diagnosis.note_profile(case.evidence.profile)
         if searched:
-            self.state.time_budget.charge(self._seconds(), counts=not usual)
-            self.batch.search_seconds += self._seconds()
+            self._charge(counts=not usual)
+
+    def _charge(self, *, counts: bool) -> None:
+        self.state.time_budget.charge(self._seconds(), counts=counts)
+        self.batch.search_seconds += self._seconds()
 
     def _profile(self, *, charged: bool) -> None:
         """Take the profile of an ordinary step, and write it."""
@@ -199,9 +214,9 @@ class StepHandler:
         remedy: Remedy,
         replacing: Path | None = None,
         *,
-        excused: tuple[str, ...] = (),
+        excused: bool = False,
     ) -> tuple[RecordWithTexts | None, Path | None]:
-        """For a step that is no spike by the run's own standard, the `excused` causes become `ordinary`."""
+        """For a step that is no spike by the run's own standard, `excused` makes an unknown cause `ordinary`."""
         record = path = None
         if self._writes:
             with self.log.surviving("could not describe a spike"):
@@ -209,8 +224,8 @@ class StepHandler:
                 record = builder.build(case, self.step, self.state.healthy_layers())
                 record.norm_threshold, record.threshold = defined(limits.norm), defined(limits.tau)
                 record.remedy, record.seconds = remedy, self._seconds()
-                if record.cause in excused:
-                    audited = case.finding.reason != "ordinary" and not case.finding.explained
+                if excused and record.cause == "unknown":
+                    audited = case.finding.reason != "ordinary"
                     holders: list[Record | Blamed] = [record, *record.blamed]
                     for holder in holders:
                         builder.give_cause(holder, ordinary(case.norm, limits.norm, audited=audited))

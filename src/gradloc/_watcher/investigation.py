@@ -77,7 +77,7 @@ class Investigator:
         self._fresh = fresh
         self._prober: ModelProber | None = None
 
-    def search(self, limit: float, tau: float, *, may_drop: bool) -> Investigation:
+    def search(self, limit: float, tau: float) -> Investigation:
         settings, search = self._settings, None
         try:
             with self._probing() as (prober, census, tables, routing):
@@ -94,7 +94,7 @@ class Investigator:
                     saved=gather_rows(evidence, finding, tables, self._ranks, self._loss_scale, self._log),
                     replay_passes=search.replay_passes,
                 )
-                if may_drop and settings.on_spike == "drop" and finding.explained:
+                if settings.on_spike == "drop" and finding.explained:
                     result = _drop(result, search)
         except _NoMemory as error:
             self._log.once_for_all("there is no memory for a search", error)
@@ -124,7 +124,7 @@ class Investigator:
 
     @contextmanager
     def _probing(self) -> Iterator[tuple[ModelProber, Census, list[TokenTable], Routing]]:
-        backend, ranks, recorded = self._backend, self._ranks, self._recorded
+        backend, ranks, recorded, self._prober = self._backend, self._ranks, self._recorded, None
         with ranks.together():
             spares = ranks.exchange(spare_gradients(backend, max(each.activation_bytes for each in recorded)))
         if None in spares:

@@ -308,6 +308,8 @@ class Monitor:
         )
         with self._log.surviving("could not judge the run's health"):
             line.metrics |= batch.health.metrics(host_metrics)
+            if ceiling := batch.health.advantage_ceiling(len({step.epoch for step in batch.steps})):
+                state.trigger.learn_ceiling(ceiling)
             self._conclude(line)
         for warning in line.warnings:
             self._log.say(f"step {line.global_step}: {warning.message}")

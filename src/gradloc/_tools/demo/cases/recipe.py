@@ -6,7 +6,7 @@ from typing import Any
 from torch import Generator, Tensor, nn
 
 from gradloc._tools.demo.cases.rollout import Rollout, Sampling
-from gradloc._tools.demo.cases.tasks import TASKS
+from gradloc._tools.demo.cases.tasks import GROUP, TASKS
 
 Batch = dict[str, Tensor]
 
@@ -22,6 +22,7 @@ class Recipe:
     """The first step that has the mistake."""
     ranks: int = 1
     prompts: int = 16
+    group: int = GROUP
     mini_batches: int = 2
     epochs: int = 1
     rate: float = 1.0

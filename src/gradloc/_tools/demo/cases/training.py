@@ -18,7 +18,7 @@ from verl.workers.actor.dp_actor import DataParallelPPOActor
 
 from gradloc._tools.demo.cases.recipe import Batch, Recipe
 from gradloc._tools.demo.cases.rollout import Rollout, roll_out
-from gradloc._tools.demo.cases.tasks import GROUP, PAD, TASKS, positions
+from gradloc._tools.demo.cases.tasks import PAD, TASKS, positions
 from gradloc.hosts.verl_actor import TrainerHooks
 
 _ACTOR = "actor_rollout_ref.actor"
@@ -49,7 +49,7 @@ class Training:
             recipe.step = step
             if recipe.syncs_engine():
                 self._engine.load_state_dict(self.model.state_dict())
-            prompts = task.prompts(recipe.prompts // recipe.ranks, self._generator).repeat_interleave(GROUP, 0)
+            prompts = task.prompts(recipe.prompts // recipe.ranks, self._generator).repeat_interleave(recipe.group, 0)
             sampling = recipe.sampling(settings.temperature, settings.top_p)
             rollout = roll_out(self._engine, task, prompts, sampling, self._generator)
             yield self._scored(rollout), float(task.reward(prompts, rollout.responses).mean())
@@ -61,7 +61,7 @@ class Training:
 
     def _scored(self, rollout: Rollout) -> DataProto:
         recipe, rewards, rows = self.recipe, self.recipe.rewards(rollout), len(rollout.mask)
-        uids = np.array([f"{recipe.step}-{dist.get_rank()}-{row // GROUP}" for row in range(rows)], dtype=object)
+        uids = np.array([f"{recipe.step}-{dist.get_rank()}-{row // recipe.group}" for row in range(rows)], dtype=object)
         last = rollout.mask.sum(dim=1, keepdim=True) - 1
         batch: Batch = {
             "prompts": rollout.prompts,
@@ -99,7 +99,7 @@ class Training:
 
 def configure(recipe: Recipe, folder: Path) -> Any:
     """verl's whole config for the recipe."""
-    rows = recipe.prompts * GROUP // recipe.mini_batches // recipe.ranks
+    rows = recipe.prompts * recipe.group // recipe.mini_batches // recipe.ranks
     overrides = [
         f"{_ACTOR}.grad_norm_threshold=auto",
         f"{_ACTOR}.ppo_mini_batch_size={rows}",
