@@ -115,6 +115,17 @@ def test_an_engine_that_turns_coarse_is_not_stale_when_its_gap_swings_upward():
     assert "stale_rollout" not in {each.cause for each in conclusions(drifting(gaps, directions))}
 
 
+def test_a_gap_that_swings_with_rounding_is_not_stale_until_it_leaves_its_range():
+    def causes(seed, drift):
+        draw = random.Random(seed)
+        gaps = [draw.lognormvariate(-4.5, 0.5) + drift * max(step - 40, 0) for step in range(50)]
+        steps = [(0.9, {"pipeline/gap": gap, "pipeline/gap_with_advantage": draw.gauss(0, 0.1)}) for gap in gaps]
+        return {each.cause for each in conclusions(steps)[10:]}
+
+    assert not any("stale_rollout" in causes(seed, 0) for seed in range(30))
+    assert all("stale_rollout" in causes(seed, 0.04) for seed in range(30))
+
+
 def test_a_gap_that_climbed_by_chance_and_fell_back_is_forgotten():
     found = conclusions(drifting([0.05, 0.07, 0.1] + [0.06, 0.05] * 7, [0.0] * 17))
     assert found[12].cause == "stale_rollout" and "last seen at step 13" in found[16].explanation

@@ -91,7 +91,10 @@ def stale_rollout(run: Run) -> Finding:
     climbs = first < second == max(gaps[:-1]) < third and 1.5 * first < third < 4 * second
     directed = _direction(history, gaps[-20:]) > _DIRECTED and third > 2 * min(history.recent(GAP, 20))
     stays = "stale_rollout" in run.held and (level > 1.5 * gaps[0] or len(gaps) == KEPT)
-    if not (stays or ((climbs or directed) and not abs(history.level(_BEND, 3)) > _BENT)):
+    # Rounding alone makes the gap swing severalfold. It has to leave the range in which it swung before.
+    agreed = [gap for gap in history.recent(GAP, KEPT)[: -len(gaps)] if gap < SAME_IN_16_BITS]
+    beyond = level > 2 * max(agreed, default=lowest)
+    if not (stays or (beyond and (climbs or directed) and not abs(history.level(_BEND, 3)) > _BENT)):
         return None
     return Cause(
         "stale_rollout",
