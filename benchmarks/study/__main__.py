@@ -29,7 +29,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
     parser.add_argument("--part", choices=PARTS, action="append", help="run only this part; may be repeated")
     parser.add_argument("--task", default="change", help="change, or roads or sorting, which shaped the rules")
-    parser.add_argument("--seeds", type=int, nargs="*", default=range(10, 15), help="with none, it only prints")
+    parser.add_argument("--seeds", type=int, nargs="*", default=range(30, 35), help="with none, it only prints")
     parser.add_argument("--arm", action="append", help="run only this arm; may be repeated")
     parser.add_argument("--runs", type=Path, default=ROOT / "outputs/study", help="where finished runs are kept")
     options = parser.parse_args()

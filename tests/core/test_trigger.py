@@ -184,6 +184,16 @@ def test_a_sweep_parts_repeats_of_a_token_from_a_fault_of_the_same_size(tmp_path
     assert len(toy.records()) == 3
 
 
+def test_a_fault_that_keeps_coming_is_not_swept_beyond_the_time_budget(tmp_path):
+    toy = warmed_up(tmp_path, on_spike="report", always_search=0, max_time_share=1e-9)
+    swept = []
+    for _ in range(6):
+        assert toy.step(amplify=6).spike
+        swept.append(toy.metrics["gradloc/sweep_passes"] > 0)
+        toy.run(2)
+    assert swept == [True] + [False] * 5
+
+
 def test_a_doubtful_step_whose_sweep_fails_is_not_cleared(tmp_path, monkeypatch):
     toy = warmed_up(tmp_path)
     monkeypatch.setattr("gradloc._probe.sweep.Sweep.run", None)

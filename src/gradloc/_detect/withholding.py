@@ -18,6 +18,8 @@ class Withholding:
         self._overflows = 0
         self.last_had_culprit = True
         """Of the last spike that was searched."""
+        self.last_doubt_was_spike = False
+        """Of the last doubtful step that was swept."""
 
     @property
     def must_apply(self) -> bool:

@@ -57,15 +57,18 @@ class StepHandler:
     def handle(self, judgement: Judgement) -> Handled:
         measured, every, budget = self.measured, self._settings.profile_every, self._settings.bisect_budget_steps
         case, path = unsearched(measured.layers, "ordinary"), None
-        if judgement.kind == "doubtful" and budget:
+        withholding = self.state.withholding
+        # A sweep may save a healthy update, so it ignores the time budget; but not for a fault that keeps coming.
+        if judgement.kind == "doubtful" and budget and (not withholding.last_doubt_was_spike or self._worth_a_search()):
             path = self._leave_a_trace(judgement.limits)
             case = self._sweep(case)
             judgement = settled(judgement, measured.norm, case.evidence.profile)
+            withholding.last_doubt_was_spike = judgement.kind == "spike"
         if judgement.kind in ("spike", "doubtful") or (judgement.kind == "audit" and budget):
             return self._search(judgement, path)
         if case.sweeps:
             self._charge(counts=False)
-        self.state.withholding.note(finite=math.isfinite(measured.norm))
+        withholding.note(finite=math.isfinite(measured.norm))
         if not math.isfinite(measured.norm):
             return Handled()
         self._learn_from_step()
