@@ -118,7 +118,6 @@ def test_what_a_quiet_step_adds(ranks, settings, added):
             HostWaits() as waits,
             waits.ignoring(Health, "update"),
             waits.ignoring(Health, "metrics"),
-            waits.ignoring(Health, "advantage_ceiling"),
             mock.patch.object(ShardLayout, "squares", autospec=True, side_effect=ShardLayout.squares) as reads,
         ):
             run.update()

@@ -32,6 +32,7 @@ class Health:
         self._in_sample = torch.zeros(groups.SIZE, dtype=torch.float64, device="cpu")
         self._clipped: list[bool] = []
         self._moves: dict[str, float] = {}
+        self._prompts: list[list[list[float]]] | None = None
 
     def sums(
         self, passes: Sequence[RecordedPass], flat: FlatTokens | None, data_rank: int, *, fresh: bool, held_out: bool
@@ -60,6 +61,7 @@ class Health:
     def update(self, sums: Sequence[float], *, fresh: bool, clipped: bool | None) -> None:
         """Take in one optimizer step. `clipped` is None if its norm never met the clip."""
         self._sums += _on_host(sums)
+        self._prompts = None
         count, squares = sums[self._sizes[0] + _MOVES :][:2]
         if count:
             name = "pipeline/pass_gap" if fresh else "update/policy_shift"
@@ -75,11 +77,16 @@ class Health:
         self._in_sample += _on_host(sums)
 
     def advantage_ceiling(self, epochs: int) -> float | None:
-        return groups.advantage_ceiling(groups.lone_prompts(self._sums.split(self._sizes)[2]), epochs)
+        return groups.advantage_ceiling(self._lone_prompts(), epochs)
+
+    def _lone_prompts(self) -> list[list[list[float]]]:
+        if self._prompts is None:
+            self._prompts = groups.lone_prompts(self._sums.split(self._sizes)[2])
+        return self._prompts
 
     def metrics(self, host_metrics: Mapping[str, float]) -> dict[str, float | None]:
         """By their full names; None where undefined."""
-        by_token, of_pipeline, by_group, by_rank, by_route = self._sums.split(self._sizes)
+        by_token, of_pipeline, _, by_rank, by_route = self._sums.split(self._sizes)
         metrics = tokens.token_metrics(dict(zip(tokens.FIELDS, by_token.tolist(), strict=True)))
         metrics |= pipeline.pipeline_metrics(dict(zip(pipeline.FIELDS, of_pipeline.tolist(), strict=True)))
         metrics |= pipeline.rank_metrics(by_rank.view(-1, 3).tolist())
@@ -90,7 +97,7 @@ class Health:
                 metrics[f"health/{name}"] = host_metrics[name]
         metrics["health/clipped_share"] = fmean(self._clipped) if self._clipped else None
 
-        prompts = groups.lone_prompts(by_group)
+        prompts = self._lone_prompts()
         flat = groups.zero_variance_share(prompts)
         if flat is not None:  # within groups, advantages must rank exactly as rewards do; across the batch only roughly
             metrics["pipeline/advantage_agreement"] = groups.advantage_agreement(prompts)

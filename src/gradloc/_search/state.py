@@ -173,12 +173,13 @@ class Search:
 
         Noise only adds to it, so one under the limit is true, unless rounding could have swallowed the limit whole.
         """
-        if self._subtracted and (
-            self._prober.rounding * max(each.measure.norm for each in self._subtracted) > self.allowed
-            if self.explained
-            else not math.isfinite(self.remainder.norm) or self._within_noise(self.remainder.norm)
-        ):
-            self.replay()
+        if self._subtracted:
+            if self.explained:
+                doubtful = self._prober.rounding * max(each.measure.norm for each in self._subtracted) > self.allowed
+            else:
+                doubtful = not math.isfinite(self.remainder.norm) or self._within_noise(self.remainder.norm)
+            if doubtful:
+                self.replay()
         return self.explained
 
     def replay(self) -> Measure:
@@ -205,16 +206,20 @@ class Search:
         scale = math.hypot(*(each.measure.norm for each in self._subtracted), self.remainder.norm if whole else 0)
         if norm <= FAR * self._prober.rounding * scale:
             return True
-        everything, largest = (
-            self.census.micro_batches,
-            max(self._subtracted, key=lambda each: each.measure.norm, default=None),
-        )
-        tokens = largest.suspect.selection if largest else without(everything, self.left_out)
-        if self.noise is None and tokens and norm < scale:  # a replay that is further off is another pass altogether
-            tokens = without(tokens, without(everything, (everything[self.census.touched(tokens)[0]],)))
-            self.noise = self._prober.noise(tokens)
-            self._note("noise", "the same tokens twice: the relative error", size(tokens), 2, self.noise)
+        if self.noise is None and norm < scale:  # a replay that is further off than that is another pass altogether
+            self.noise = self._measure_noise()
         return norm <= FAR * (self.noise or 0) * scale
+
+    def _measure_noise(self) -> float:
+        if self._subtracted:
+            selection = max(self._subtracted, key=lambda each: each.measure.norm).suspect.selection
+        elif not (selection := without(self.census.micro_batches, self.left_out)):
+            return 0.0
+        first = self.census.micro_batches[self.census.touched(selection)[0]]
+        selection = without(selection, without(self.census.micro_batches, (first,)))
+        noise = self._prober.noise(selection)
+        self._note("noise", "the same tokens twice: the relative error", size(selection), 2, noise)
+        return noise
 
     def _afford(self, passes: int) -> int:
         if self.probes + passes > self.settings.bisect_budget_steps:

@@ -124,7 +124,8 @@ class Investigator:
 
     @contextmanager
     def _probing(self) -> Iterator[tuple[ModelProber, Census, list[TokenTable], Routing]]:
-        backend, ranks, recorded, self._prober = self._backend, self._ranks, self._recorded, None
+        backend, ranks, recorded = self._backend, self._ranks, self._recorded
+        self._prober = None  # an earlier sweep of this step has put its gradient back already
         with ranks.together():
             spares = ranks.exchange(spare_gradients(backend, max(each.activation_bytes for each in recorded)))
         if None in spares:
