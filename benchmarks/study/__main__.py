@@ -28,7 +28,9 @@ _TIMEOUT = 1800
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
     parser.add_argument("--part", choices=PARTS, action="append", help="run only this part; may be repeated")
-    parser.add_argument("--task", default="change", help="change, or roads or sorting, which shaped the rules")
+    parser.add_argument(
+        "--task", default="change", help="addition or brackets; change, roads or sorting shaped the rules"
+    )
     parser.add_argument("--seeds", type=int, nargs="*", default=range(30, 35), help="with none, it only prints")
     parser.add_argument("--arm", action="append", help="run only this arm; may be repeated")
     parser.add_argument("--runs", type=Path, default=ROOT / "outputs/study", help="where finished runs are kept")
@@ -71,12 +73,13 @@ def _jobs(host, parts, task, seeds):
 def _run(job, runs):
     from gradloc._tools.demo.cases.tasks import TASKS
 
-    from . import measures, pretrained
+    from . import measures, pretrained, unseen
 
     folder = runs / job.name
     if not (folder / "result.json").exists():
         shutil.rmtree(folder, ignore_errors=True)
         TASKS.setdefault("sums", pretrained.Sums())
+        TASKS.update(unseen.UNSEEN)
         host = importlib.import_module(f"benchmarks.study.on_{job.host}")
         if job.task != "sums":
             TASKS[job.task].model()  # here, so that the forks share the warm start

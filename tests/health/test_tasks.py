@@ -1,8 +1,9 @@
-"""The rewards of the task on which the study is reported."""
+"""The rewards of the tasks on which the study is reported."""
 
 import pytest
 import torch
 
+from benchmarks.study.unseen import UNSEEN
 from gradloc._tools.demo.cases.tasks import END, PAD, TASKS
 
 CHANGE = TASKS["change"]
@@ -25,3 +26,28 @@ SEVEN_WITHOUT_THREES = torch.tensor([[PAD, THREE, CHANGE._AMOUNT + 7]])
 def test_only_exact_change_is_rewarded(response, reward):
     padded = torch.tensor([response + [PAD] * (CHANGE.width - len(response))])
     assert CHANGE.reward(SEVEN_WITHOUT_THREES, padded).tolist() == [reward]
+
+
+def test_only_the_true_sum_is_rewarded():
+    task, generator = UNSEEN["addition"], torch.Generator().manual_seed(0)
+    prompts = task.prompts(200, generator)
+    responses = task.demonstrate(prompts, generator)
+
+    def is_sum(prompt, response):
+        columns = prompt[prompt != PAD][:-1] - task._EQUALS - 1
+        numbers = columns // 4, columns % 4, response[response > END] - END - 1
+        first, second, written = (int((digits * 4 ** torch.arange(len(digits))).sum()) for digits in numbers)
+        return first + second == written
+
+    right = [is_sum(*row) for row in zip(prompts, responses, strict=True)]
+    assert task.reward(prompts, responses).tolist() == right and 50 < sum(right) < 150
+
+
+@pytest.mark.parametrize(
+    ("response", "reward"),
+    [("([]{}).", 1), ("()[]{}.", 1), ("([{}]).", 0), ("([)]{}.", 0), ("()[].", 0), ("()[]{}().", 0), ("()[]{}", 0)],
+)
+def test_only_nested_brackets_of_the_right_number_and_depth_are_rewarded(response, reward):
+    task = UNSEEN["brackets"]
+    tokens = torch.tensor([["_.([{)]}".index(each) for each in response.ljust(task.width, "_")]])
+    assert task.reward(torch.tensor([[task._DEPTH + 2, task._PAIRS + 3]]), tokens).tolist() == [reward]
