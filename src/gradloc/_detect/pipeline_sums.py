@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradloc._backends.recorded import RecordedPass
-from gradloc._batch import is_filler, unsampled
+from gradloc._batch import MOST_MOVE, is_filler, unsampled
 from gradloc._detect.flat import FlatTokens, correlation, on_device, total
 from gradloc._detect.step_sums import LEAST_DOUBT
 
@@ -43,7 +43,7 @@ def pipeline_sums(tokens: FlatTokens, vocabulary: int | None, *, fresh: bool) ->
     odds_gap, odds, move = ours - theirs, (ours + theirs) / 2, now - old
     sums = [
         total(known, odd, filler),
-        total(tokens.live & move.isfinite() & (own_old | (not fresh)), move.square()),
+        total(tokens.live & move.isfinite() & (own_old | (not fresh)), move.clamp(-MOST_MOVE, MOST_MOVE).square()),
         total(compared, gap, gap.square(), gap.abs(), advantage, advantage.square(), gap * advantage),
         total(
             compared & (trainer.maximum(rollout) < -LEAST_DOUBT),

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradloc._batch import NEGLIGIBLE_ADVANTAGE, PER_TOKEN_EVIDENCE
+from gradloc._batch import MOST_MOVE, NEGLIGIBLE_ADVANTAGE, PER_TOKEN_EVIDENCE
 from gradloc._diagnose.evidence import Evidence, Observed
 from gradloc._probe.collectives import Collectives
 from gradloc._probe.rows import SOURCES, RowView
@@ -69,8 +69,8 @@ def gather_evidence(
 
 
 def _moves(table: TokenTable) -> float:
-    """The summed squares of the log-ratios. They are bounded, so that no single token makes the batch look moved."""
-    moves = finite(table.log_probs - table.given.get("old_log_probs", table.log_probs)).clamp(-3, 3)
+    """The summed squares of the log-ratios."""
+    moves = finite(table.log_probs - table.given.get("old_log_probs", table.log_probs)).clamp(-MOST_MOVE, MOST_MOVE)
     return 0.0 if table.bypassed else float(moves[table.weights > 0].square().sum())
 
 

@@ -63,7 +63,7 @@ METRICS = {
     "routing/share_of_gap": ("Gap from routing", "the share of the squared gap that goes with routes that differ"),
     "update/policy_shift": (
         "Policy shift within a batch",
-        "the root mean square change of the log-probs by its updates",
+        "the root mean square change of the log-probs by its updates, each counted as at most 2",
     ),
     "update/estimated_kl": ("Size of the last update", "the KL divergence that it caused, estimated from the weights"),
     "norm_rise": ("Rise of the gradient norm", "its present level over the lowest that the run has had"),
