@@ -18,8 +18,8 @@ Dividing by a group's deviation turns the rounding errors of equal rewards into 
 MOST_MOVE = 2.0
 """In the size of a batch's move, no log-prob's change counts as more than this.
 
-Half its square is the KL divergence only for a small change. A few tokens of a healthy batch flip from sure to unlikely,
-and unbounded they would outweigh all the others.
+Half its square is the KL divergence only for a small change. A few tokens of a healthy batch flip from sure to
+unlikely, and unbounded they would outweigh all the others.
 """
 
 MOST_UNSAMPLED = 0.05

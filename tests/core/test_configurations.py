@@ -74,7 +74,7 @@ def check(result, setup):
 
 def after_a_failed_sweep():
     """Before each profile comes one whose second forward pass fails on the last rank, with the weights moved."""
-    profile, forward = Investigator.profile, TorchPass.forward_again
+    examine, forward = Investigator.examine, TorchPass.forward_again
 
     def twice(investigator):
         calls = itertools.count(1)
@@ -85,10 +85,10 @@ def after_a_failed_sweep():
             return forward(recorded)
 
         with mock.patch.object(TorchPass, "forward_again", failing):
-            assert profile(investigator)[0] is None
-        return profile(investigator)
+            assert examine(investigator).evidence.profile is None
+        return examine(investigator)
 
-    return mock.patch.object(Investigator, "profile", twice)
+    return mock.patch.object(Investigator, "examine", twice)
 
 
 @pytest.mark.parametrize("name", CONFIGURATIONS)

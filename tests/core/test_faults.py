@@ -121,6 +121,20 @@ def test_an_overweighted_short_response_is_caught_by_auto(ranks):
     assert found == expected
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_dead_embedding_is_blamed_by_auto_at_a_size_that_a_steep_token_may_have(ranks, dtype):
+    def train():
+        healthy, case = (Case(Setup(rows=4, dtype=dtype)) for _ in range(2))
+        expected = faults.dead_embedding(case)
+        run = Run(case, grad_norm_threshold="auto", auto_warmup_steps=4)
+        run.optimizer.param_groups[0]["lr"] = 0.0
+        norms = [run.update(each)["actor/grad_norm"][0] for each in [healthy] * 5 + [case]]
+        return expected, norms[-1] / norms[-2], blamed_in(case, run.records())
+
+    expected, size, found = ranks(2, train)[0]
+    assert found == expected and size < 20
+
+
 def test_advantages_that_are_rounding_noise_mislead_neither_auto_nor_the_cause(ranks):
     def train():
         real, noise, mixed = (Case(Setup(rows=4)) for _ in range(3))

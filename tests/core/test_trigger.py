@@ -184,6 +184,18 @@ def test_a_sweep_parts_repeats_of_a_token_from_a_fault_of_the_same_size(tmp_path
     assert len(toy.records()) == 3
 
 
+def test_the_search_of_a_doubtful_step_builds_on_its_sweep(tmp_path):
+    toy = warmed_up(tmp_path)
+    passes = []
+    toy.model[0].register_forward_hook(lambda _, ids, __: passes.append(ids[0].dim() == 2))
+    assert toy.step(inner_gain=7).spike
+    [record] = toy.records()
+    assert (record["verdict"], record["sweeps"]) == ("diffuse", 1) and record["profile"]["total"] > 0.9
+    assert record["sweep_passes"] == toy.metrics["gradloc/sweep_passes"] == 2
+    # The toy itself makes two.
+    assert sum(passes) == 2 + sum(record[kind] for kind in ("probes", "replay_passes", "sweep_passes"))
+
+
 def test_a_fault_that_keeps_coming_is_not_swept_beyond_the_time_budget(tmp_path):
     toy = warmed_up(tmp_path, on_spike="report", always_search=0, max_time_share=1e-9)
     swept = []
@@ -214,17 +226,24 @@ def test_a_large_groups_only_right_answer_is_ordinary(tmp_path, monkeypatch):
     assert untouched([known.step(advantage=sizes)]) and unknown.step(advantage=sizes).spike
 
 
-def steep_step(toy, gain):
-    steep = torch.ones(ROWS, 12, 1)
+def steep_step(toy, gain, width=12):
+    steep = torch.ones(ROWS, width, 1)
     steep[3, 1] = gain
-    return toy.step(gain=steep)
+    return toy.step(gain=steep, width=width)
 
 
-def test_how_steep_a_token_may_be_depends_on_what_the_run_has_had(tmp_path):
-    even, rough = warmed_up(tmp_path / "even"), warmed_up(tmp_path / "rough")
-    assert untouched(even.run(6)) and untouched([steep_step(rough, 80) for _ in range(6)])
-    blamed, spared = steep_step(even, 300), steep_step(rough, 300)
-    assert blamed.spike and untouched([spared]) and spared.grad_norm == pytest.approx(blamed.grad_norm, rel=0.5)
+def test_a_steep_token_is_ordinary_in_a_run_that_has_had_none(tmp_path):
+    toy = warmed_up(tmp_path)
+    usual, steep = toy.step().grad_norm, steep_step(toy, 300)
+    assert untouched([steep]) and steep.grad_norm > 15 * usual
+
+
+def test_one_token_may_add_less_to_a_large_batch_whatever_the_run_has_had(tmp_path):
+    toy = Toy(tmp_path)
+    usual = toy.run(20, width=400)[-1].grad_norm
+    assert untouched([steep_step(toy, 300, width=400) for _ in range(6)])
+    steep = steep_step(toy, 1500, width=400)
+    assert steep.spike and steep.grad_norm < 20 * usual and toy.records()[-1]["verdict"] in ("tokens", "input")
 
 
 def test_a_token_that_grows_steeper_bit_by_bit_is_blamed_in_the_end(tmp_path):

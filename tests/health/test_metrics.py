@@ -14,6 +14,7 @@ from support.toy import Toy
 from gradloc._batch import MicroBatch
 from gradloc._detect import group_sums as groups
 from gradloc._detect.health import Health
+from gradloc._diagnose.shared_causes import TOO_FAR
 
 OPTIONAL = [field.name for field in dataclasses.fields(MicroBatch) if field.default is None]
 
@@ -77,11 +78,22 @@ def test_token_metrics_equal_their_definitions():
         "pipeline/gap_one_sided": rho.log().sum() / rho.log().abs().sum(),
         "pipeline/gap_bend": torch.stack([odds[0] - odds[1], odds.mean(0)]).corrcoef()[0, 1],
         "pipeline/gap_with_advantage": torch.stack([rho.log(), batch.advantages[live]]).corrcoef()[0, 1],
-        "update/policy_shift": (now[live] - old).square().mean().sqrt(),
+        "update/policy_shift": (now[live] - old).clamp(-2, 2).square().mean().sqrt(),
     }
     metrics = measure([(batch, now)])
     assert all(expected.values())
     assert {name: metrics[name] for name in expected} == pytest.approx({k: float(v) for k, v in expected.items()})
+
+
+def test_a_few_tokens_that_flip_are_no_move_of_the_policy():
+    batch, _ = make_batch()
+
+    def divergence(change):
+        return measure([(batch, batch.old_log_probs + change)])["update/policy_shift"] ** 2 / 2
+
+    flipped = torch.zeros_like(batch.weights)
+    flipped[:8, 0] = -10
+    assert divergence(flipped) < TOO_FAR < divergence(0.6 * torch.randn_like(flipped))
 
 
 def test_the_split_over_ranks_and_mini_batches_does_not_matter():

@@ -8,17 +8,16 @@ from typing import NamedTuple
 
 from gradloc._detect.step_sums import StepSums
 
-KEPT, FEWEST_ALIKE = 128, 4
+FEWEST_ALIKE = 4
 # The learnt limit is this many robust deviations above the median, on a log scale, but within these multiples of it.
 # The upper one leaves room under a tenfold spike. Before a step has enough like it, only the last one is safe.
 _DEVIATIONS, LEAST_MARGIN, MOST_MARGIN, UNFAMILIAR_MARGIN = 5.0, 3.0, 5.0, 10.0
 # A gradient that rests on n tokens varies by up to 1 + this / sqrt(n) beyond that of a large batch. Once the backward
 # signal has accounted for its steepest tokens, 1 + this / n is left.
 _FEW_TOKENS = 6.0
-# Steep tokens give the norm a tail like a power law's. If the largest of n steps was m times the usual, then one in
-# about n^k is m^k times that. Ordinary steps join the history, so without a bound the tail could lift itself for ever.
-_RAREST_ORDINARY = KEPT**2
-_LONGEST_TAIL = 10 * MOST_MARGIN
+# One token's gradient may be this many times a typical token's, which adds this / sqrt(n) times the usual norm. Healthy
+# small models have reached 165 in 30,000 steps, and each doubling is about ten times as rare.
+_STEEPEST_TOKEN = 300.0
 # Half of all healthy steps lie above the usual norm. Whatever else has grown, one that is not twice that passes.
 _LEAST_RISE = 2.0
 
@@ -78,15 +77,12 @@ def bounds_of(seen: Seen, sums: StepSums, past: Past) -> Bounds:
         return Bounds(lowered(max(top, impossible, sums.load / MOST_MARGIN)))
 
     widest, count = max(*margins, MOST_MARGIN), sums.effective_tokens
-    shown = most = usual * (1 + _FEW_TOKENS / math.sqrt(count))
+    shown = usual * (1 + _FEW_TOKENS / math.sqrt(count))
     if seen.bulk and (bulks := [math.exp(each.level) / each.bulk for each in past.alike if each.bulk]):
-        shown = min(most, median(bulks) * seen.bulk * sums.scales[0] * (1 + _FEW_TOKENS / count))
-    centre = median(levels[0])
-    earlier = [each.level - centre for each in past.history if each.epoch == seen.epoch]
-    reach = math.log(_RAREST_ORDINARY) / math.log(len(earlier)) if past.familiar and len(earlier) > 1 else 2
-    tail = math.exp(min(reach * max(earlier, default=0), math.log(_LONGEST_TAIL)))
+        shown = min(shown, median(bulks) * seen.bulk * sums.scales[0] * (1 + _FEW_TOKENS / count))
+    steepest = usual * (widest + _STEEPEST_TOKEN / math.sqrt(count))
     # Repeats of a token pull the same way, and that does lift the last layers. Only a sweep can tell it from a fault.
-    return Bounds(lowered(top), 0.0 if top > 1 else widest * shown, max(widest * most, tail * usual), limit)
+    return Bounds(lowered(top), 0.0 if top > 1 else widest * shown, steepest, limit)
 
 
 def tops(steps: Iterable[Seen]) -> list[float]:

@@ -9,7 +9,6 @@ from typing import Any
 from gradloc._batch import NEGLIGIBLE_ADVANTAGE
 from gradloc._detect.bounds import (
     FEWEST_ALIKE,
-    KEPT,
     LEAST_MARGIN,
     MOST_MARGIN,
     UNFAMILIAR_MARGIN,
@@ -20,9 +19,9 @@ from gradloc._detect.bounds import (
     tops,
 )
 from gradloc._detect.step_sums import StepSums
-from gradloc._record import Profile
+from gradloc._diagnose.evidence import Evidence
 
-_COMPARED = 32
+_KEPT, _COMPARED = 128, 32
 # One batch's few groups can look standardized by chance, but not those of this many in a row.
 _CONFIRMING = 8
 # Repeats of a token count as one, and this many such are a few.
@@ -48,7 +47,8 @@ class Judgement:
     """`kind` is quiet, ordinary, spike, or one of two that extra passes have to settle.
 
     An audit is no spike by the run's own standard, but far above the clip limit. A doubtful step is ordinary if its
-    gradient is the model's true slope, and is no larger than `spread_limit` without its few largest tokens.
+    gradient is the true slope of a model with sound inputs, and is no larger than `spread_limit` without its few
+    largest tokens.
     """
 
     kind: str
@@ -56,9 +56,9 @@ class Judgement:
     spread_limit: float = math.inf
 
 
-def settled(judgement: Judgement, norm: float, profile: Profile | None) -> Judgement:
+def settled(judgement: Judgement, norm: float, evidence: Evidence) -> Judgement:
     """A doubtful step, after its sweep. If that failed, nothing has cleared the step."""
-    if profile is None:
+    if (profile := evidence.profile) is None or evidence.faulty_input:
         return replace(judgement, kind="spike")
     kinds = profile.facets.get("token", [])[:_FEW_KINDS]
     few = max(sum(each.share for each in profile.tokens), sum(each.share for each in kinds))
@@ -79,7 +79,7 @@ class Trigger:
         self._top_margin = LEAST_MARGIN if may_sweep else MOST_MARGIN
         self._pinned = None if threshold is None or isinstance(threshold, str) else float(threshold)
         self._warmup_steps = warmup_steps
-        self._history: deque[Seen] = deque(maxlen=max(KEPT, warmup_steps))
+        self._history: deque[Seen] = deque(maxlen=max(_KEPT, warmup_steps))
         self._advantages: deque[float] = deque(maxlen=_COMPARED)
         self._inherited: list[list[float]] = []  # the levels of a version 1 state, which had another scale
         self._unexplained: deque[Seen | None] = deque(maxlen=2 * MOST_WITHHELD)  # None for any other step

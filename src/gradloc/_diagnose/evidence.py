@@ -6,6 +6,9 @@ from typing import Any
 from gradloc._record import Blamed, Expert, Profile, RowText
 from gradloc._search.probe import Measure
 
+DEAD_EMBEDDING = 1 / 3
+"""An embedding under this part of the usual norm is a fault."""
+
 
 @dataclass(frozen=True)
 class NotFinite:
@@ -40,6 +43,7 @@ class Evidence:
     not_finite: NotFinite | None = None
     half_precision: bool = False  # whether the model computes in float16
     padding_signal: float = 0.0  # the part of the squared backward signal that lies at masked input positions
+    faulty_input: bool = False  # whether that signal peaks at padding or a dead embedding; known after `examine`
     policy_kl: float = 0.0  # between the old log-probs and the present ones, if there was an update in between
     profile: Profile | None = None
     expert: Expert | None = None

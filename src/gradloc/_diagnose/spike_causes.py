@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from gradloc._diagnose.advice import Host, Option
 from gradloc._diagnose.cause import DROP, LAYER_CLIP, Cause, lower
-from gradloc._diagnose.evidence import Evidence, Observed
+from gradloc._diagnose.evidence import DEAD_EMBEDDING, Evidence, Observed
 from gradloc._diagnose.nonfinite import nonfinite_cause
 from gradloc._diagnose.routing import behind_disagreement
 from gradloc._diagnose.shared_causes import (
@@ -106,7 +106,7 @@ def _input(case: Case) -> Cause | None:
     if facts["masked"]:
         return padding(f"This position is padding, and yet the gradient flows through it. {proof}")
     norm, usual = facts.get("embedding_norm"), facts.get("usual_embedding_norm", 0.0)
-    if norm is None or not norm * _LARGE < usual:
+    if norm is None or not norm < DEAD_EMBEDDING * usual:
         return Cause("layer_explosion", proof, (LAYER_CLIP, DROP))
     text = "Give this token's embedding an ordinary size, or keep the token out of the data. LayerClip contains it."
     return Cause(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gradloc._batch import MOST_MOVE, NEGLIGIBLE_ADVANTAGE, PER_TOKEN_EVIDENCE
-from gradloc._diagnose.evidence import Evidence, Observed
+from gradloc._diagnose.evidence import DEAD_EMBEDDING, Evidence, Observed
 from gradloc._probe.collectives import Collectives
 from gradloc._probe.rows import SOURCES, RowView
 from gradloc._probe.tokens import TokenTable, finite
@@ -66,6 +66,18 @@ def gather_evidence(
         policy_kl=moves / count / 2 if count else 0.0,
         padding_signal=at_padding / signal if signal else 0.0,
     )
+
+
+def peaks_at_faulty_input(tables: Sequence[TokenTable], ranks: Collectives) -> bool:
+    """Whether the backward signal is largest at padding or a dead embedding, on whichever rank has seen that."""
+    peak = faulty_peak = 0.0
+    for table in (each for each in tables if each.signal.numel()):
+        signal, faulty = finite(table.signal), ~table.attended
+        if (norms := table.embedding_norms) is not None:
+            faulty |= (norms > 0) & (norms < DEAD_EMBEDDING * norms[norms > 0].median())
+        peak, faulty_peak = max(peak, float(signal.max())), max(faulty_peak, float((signal * faulty).max()))
+    peak, faulty_peak = map(max, zip(*ranks.exchange((peak, faulty_peak)), strict=True))
+    return faulty_peak == peak > 0
 
 
 def _moves(table: TokenTable) -> float:

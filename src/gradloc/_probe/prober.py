@@ -52,7 +52,9 @@ class ModelProber:
         layers: Sequence[float],
         spare: int,
         most_tokens: int,
+        swept: Swept | None,
     ) -> None:
+        """`swept` is an earlier sweep of the whole spike, which need not be made again."""
         self._backend, self._ranks, self._tables, self._census = backend, ranks, tables, census
         self._loss_scale, self._spare, self._most_tokens = loss_scale, spare, most_tokens
         shard = backend.gradient()
@@ -67,9 +69,9 @@ class ModelProber:
         if math.inf in self.layers:  # perhaps only because a float32 norm overflowed
             self.layers = self._norms(add(ranks.exchange(backend.layout.compare(shard, shard)[0])))
         self.norm = self._remainder_norm = self._next_norm = math.hypot(*self.layers)
-        self.sweeps: list[tuple[Swept, bool]] = []
+        self.sweeps: list[tuple[Swept, bool]] = [] if swept is None else [(swept, False)]
         """Each with whether it was along the remainder."""
-        self.sweep_passes = 0
+        self._earlier, self.sweep_passes = swept, 0 if swept is None else swept.passes
         # The remainder changes only when the next measurement needs it, so a search that ends here never stores it.
         self._pending: str | None = None
         self._spike = self._remainder = backend.park_gradient()
@@ -111,13 +113,15 @@ class ModelProber:
 
     def sweep(self, left_out: Selection, limit: float, *, behind: bool) -> Ranking:
         self._begin()
-        along, norm = (self._remainder, self._remainder_norm) if behind else (self._spike, self.norm)
-        sweep = Sweep(self._backend, self._ranks, self._tables, [t.live & ~t.mask(left_out) for t in self._tables])
-        try:
-            swept = sweep.run(along.shard, norm, limit, self._loss_scale, self._computed_in)
-        finally:
-            self.sweep_passes += sweep.passes
-        self.sweeps.append((swept, behind))
+        swept = self._earlier
+        if swept is None or left_out or behind:
+            along, norm = (self._remainder, self._remainder_norm) if behind else (self._spike, self.norm)
+            sweep = Sweep(self._backend, self._ranks, self._tables, [t.live & ~t.mask(left_out) for t in self._tables])
+            try:
+                swept = sweep.run(along.shard, norm, limit, self._loss_scale, self._computed_in)
+            finally:
+                self.sweep_passes += sweep.passes
+            self.sweeps.append((swept, behind))
         shares = [sum(terms.values(), torch.zeros(())) for terms in swept.shares]
         return rank_tokens(self._tables, shares, self._ranks, self._most_tokens, swept.auxiliary)
 

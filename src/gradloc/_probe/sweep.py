@@ -135,6 +135,8 @@ class Sweep:
         self.passes += len(results)
         if not all(self._ranks.exchange(all(result.same_inputs for result in results))):
             raise NotTheRecordedPass
+        for table, result in zip(self._tables, results, strict=True):
+            table.embedding_norms = on_host(table.by_input(result.embedding_norms))
         return [
             {index: on_host(output) for index, output in enumerate(result.outputs) if output is not None}
             for result in results

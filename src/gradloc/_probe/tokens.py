@@ -27,7 +27,7 @@ class TokenTable:
         self.signal = torch.zeros(self.ids.shape, dtype=torch.float64)
         """In the layout of `input_ids`, once the census has completed it. It stays zero where it is not known."""
         self.embedding_norms: Tensor | None = None
-        """In that layout too, once a probe has seen them."""
+        """In that layout too, once an extra pass has seen them."""
         self.shares: Tensor | None = None
         """Each token's share, once a sweep has measured it."""
 

@@ -9,7 +9,6 @@ from gradloc._backends.base import Backend
 from gradloc._detect.trigger import MOST_WITHHELD, Judgement, Limits, settled
 from gradloc._diagnose.advice import Host
 from gradloc._diagnose.conclusion import Symptom
-from gradloc._diagnose.evidence import Evidence
 from gradloc._diagnose.whole_causes import ordinary
 from gradloc._diagnose.wording import number
 from gradloc._log import Log
@@ -61,12 +60,13 @@ class StepHandler:
         # A sweep may save a healthy update, so it ignores the time budget; but not for a fault that keeps coming.
         if judgement.kind == "doubtful" and budget and (not withholding.last_doubt_was_spike or self._worth_a_search()):
             path = self._leave_a_trace(judgement.limits)
-            case = self._sweep(case)
-            judgement = settled(judgement, measured.norm, case.evidence.profile)
+            case = self.investigator.examine(judgement.limits.norm)
+            judgement = settled(judgement, measured.norm, case.evidence)
             withholding.last_doubt_was_spike = judgement.kind == "spike"
         if judgement.kind in ("spike", "doubtful") or (judgement.kind == "audit" and budget):
-            return self._search(judgement, path)
+            return self._search(judgement, case, path)
         if case.sweeps:
+            self.batch.counts["sweep_passes"] += case.sweep_passes
             self._charge(counts=False)
         withholding.note(finite=math.isfinite(measured.norm))
         if not math.isfinite(measured.norm):
@@ -86,14 +86,9 @@ class StepHandler:
         case = unsearched(self.measured.layers, "interrupted")
         return self._write(case, limits, Remedy(self._settings.on_spike), path)[1]
 
-    def _sweep(self, case: Investigation) -> Investigation:
-        profile, passes = self.investigator.profile()
-        self.batch.counts["sweep_passes"] += passes
-        return replace(case, evidence=Evidence(profile=profile), sweeps=1, sweep_passes=passes)
-
-    def _search(self, judgement: Judgement, path: Path | None) -> Handled:
+    def _search(self, judgement: Judgement, so_far: Investigation, path: Path | None) -> Handled:
         settings, state, limits = self._settings, self.state, judgement.limits
-        case = unsearched(self.measured.layers, "backed_off")
+        case = replace(so_far, finding=replace(so_far.finding, reason="backed_off"))
         if searched := self._worth_a_search():
             path = self._leave_a_trace(limits, path)
             case = self.investigator.search(limits.norm, limits.tau)
@@ -183,8 +178,9 @@ class StepHandler:
 
     def _profile(self, *, charged: bool) -> None:
         """Take the profile of an ordinary step, and write it."""
-        profile, passes = self.investigator.profile()
-        self.batch.counts["sweep_passes"] += passes
+        case = self.investigator.examine()
+        profile = case.evidence.profile
+        self.batch.counts["sweep_passes"] += case.sweep_passes
         if charged:
             self.state.time_budget.charge(self._seconds())
         if profile is not None and self._writes:

@@ -13,11 +13,12 @@ from gradloc._diagnose.evidence import Evidence
 from gradloc._log import Log
 from gradloc._probe.census import take_census
 from gradloc._probe.collectives import Collectives, RankFailed
-from gradloc._probe.evidence import gather_evidence
+from gradloc._probe.evidence import gather_evidence, peaks_at_faulty_input
 from gradloc._probe.prober import ModelProber, spare_gradients
 from gradloc._probe.profile import build_profile
 from gradloc._probe.routing import Routing
 from gradloc._probe.saving import gather_rows
+from gradloc._probe.sweep import Swept
 from gradloc._probe.tokens import TokenTable
 from gradloc._record import Profile
 from gradloc._saved import SavedRows
@@ -76,6 +77,7 @@ class Investigator:
         self._recorded, self._layers, self._loss_scale = recorded, layers, loss_scale
         self._fresh = fresh
         self._prober: ModelProber | None = None
+        self._swept: Swept | None = None
 
     def search(self, limit: float, tau: float) -> Investigation:
         settings, search = self._settings, None
@@ -109,18 +111,21 @@ class Investigator:
         result = replace(result, sweeps=len(self._prober.sweeps), sweep_passes=self._prober.sweep_passes)
         return replace(result, probes=search.probes, noise=search.noise)
 
-    def profile(self) -> tuple[Profile | None, int]:
-        """The profile of an ordinary step, and the passes that it took."""
-        profile = None
+    def examine(self, limit: float = math.inf) -> Investigation:
+        """One sweep of a step that is not known to be a spike. A search that follows builds on it."""
+        case = replace(unsearched(self._layers, "ordinary"), sweeps=1)
         try:
             with self._probing() as (prober, _, tables, routing):
-                prober.sweep((), math.inf, behind=False)
-                profile = self._profile(prober, tables, routing)
+                prober.sweep((), limit, behind=False)
+                profile, faulty = self._profile(prober, tables, routing), peaks_at_faulty_input(tables, self._ranks)
+            case, self._swept = (
+                replace(case, evidence=Evidence(profile=profile, faulty_input=faulty)),
+                prober.sweeps[0][0],
+            )
         except (RankFailed, _NoMemory) as failure:
             self._log.once_for_all("a profile failed", failure)
-            profile = None
         self._restore()
-        return profile, self._prober.sweep_passes if self._prober else 0
+        return replace(case, sweep_passes=self._prober.sweep_passes if self._prober else 0)
 
     @contextmanager
     def _probing(self) -> Iterator[tuple[ModelProber, Census, list[TokenTable], Routing]]:
@@ -145,6 +150,7 @@ class Investigator:
                 layers=self._layers,
                 spare=spares[backend.topology.rank] or 0,
                 most_tokens=most,
+                swept=self._swept,
             )
             self._prober.make_room()
             yield self._prober, census, tables, routing

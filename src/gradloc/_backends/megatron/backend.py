@@ -214,10 +214,9 @@ class MegatronBackend(Backend):
         recorded, step = rerun.recorded, self._step
         result = Replayed(outputs=list(recorded.outputs or [None]))
         result.outputs[: len(rerun.outputs)] = rerun.outputs
-        if replay.cotangents is not None:
-            self.by_position(rerun.embedding_norms, agree)
-            result.embedding_norms = rerun.embedding_norms
-        elif step.of_routers is not None and recorded.is_complete:
+        self.by_position(rerun.embedding_norms, agree)
+        result.embedding_norms = rerun.embedding_norms
+        if replay.cotangents is None and step.of_routers is not None and recorded.is_complete:
             self.by_position(rerun.router_loss, agree)
             result.outputs[-1] = rerun.router_loss
         if replay.watch:
