@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib
 import io
+import itertools
 import json
 import logging
 import shutil
@@ -28,9 +29,7 @@ _TIMEOUT = 1800
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
     parser.add_argument("--part", choices=PARTS, action="append", help="run only this part; may be repeated")
-    parser.add_argument(
-        "--task", default="change", help="addition or brackets; change, roads or sorting shaped the rules"
-    )
+    parser.add_argument("--task", action="append", help="run this task, and not the two unseen ones; may be repeated")
     parser.add_argument("--seeds", type=int, nargs="*", default=range(30, 35), help="with none, it only prints")
     parser.add_argument("--arm", action="append", help="run only this arm; may be repeated")
     parser.add_argument("--runs", type=Path, default=ROOT / "outputs/study", help="where finished runs are kept")
@@ -42,9 +41,9 @@ def main():
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    from . import tables
+    from . import tables, unseen
 
-    for job in _jobs(host, options.part or PARTS, options.task, options.seeds):
+    for job in _jobs(host, options.part or PARTS, options.task or unseen.UNSEEN, options.seeds):
         if not options.arm or job.arm in options.arm:
             result = _run(job, options.runs)
             if advice := tuple(result["conclusion"]["advice"]["overrides"]) if result["cause"] else ():
@@ -52,10 +51,10 @@ def main():
     print(tables.render([json.loads(path.read_text()) for path in sorted(options.runs.glob("*/result.json"))]))
 
 
-def _jobs(host, parts, task, seeds):
+def _jobs(host, parts, tasks, seeds):
     from . import arms
 
-    for seed in seeds:
+    for task, seed in itertools.product(tasks, seeds):
         if "healthy" in parts:
             yield from (
                 arms.Job(arm, task, seed, host) for arm in (arms.HEALTHY if host == "verl" else arms.HEALTHY_ON_TRL)
