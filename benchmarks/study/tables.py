@@ -95,7 +95,7 @@ def _bars(runs, advised, healthy):
     rows += [
         [
             "With the advice, it ends within noise of a healthy run",
-            [new > mean - noise for new, _, mean, noise in ends],
+            [new >= mean - noise for new, _, mean, noise in ends],
         ],
         ["It ends worse than without it, beyond noise", [new < old - noise for new, old, _, noise in ends]],
     ]
