@@ -9,6 +9,7 @@ from gradloc import Settings
 from gradloc._diagnose.advice import Host
 from gradloc._diagnose.conclusion import RunDiagnosis, sentence
 from gradloc._record import HealthLine, OptimizerStep
+from gradloc.hosts._verl_host import VerlHost
 
 
 def conclusions(steps, updates=2, *, diagnosis=None, first=1):
@@ -231,3 +232,20 @@ def test_one_odd_batch_does_not_hide_the_entropy_that_a_large_bonus_adds():
     assert run(0.008, 1.0) == "entropy_bonus"
     assert run(-0.008, 1.0) is None
     assert run(0.008, 0.001) is None
+
+
+@pytest.mark.parametrize("length", [40, 1000])
+def test_the_advised_rate_lies_under_the_one_at_which_a_warm_up_did_harm(length):
+    def advised(warm_up):
+        host = VerlHost("", Settings())
+        host.config[host.NUMBERS["learning_rate"]] = 1.0
+        shifts = [0.05] * 10 + [0.4] * 15
+        steps = [
+            (0.5, {"update/policy_shift": each, "update/warm_up": warm_up(step)}) for step, each in enumerate(shifts, 1)
+        ]
+        advice = conclusions(steps, diagnosis=RunDiagnosis(host))[-1].advice
+        return float(advice.overrides[0].split("=")[1]), "warm-up" in advice.text
+
+    (rate, says_why), harmful = advised(lambda step: step / length), 11 / length
+    assert harmful / 10 < rate < harmful / 3 and says_why
+    assert advised(lambda step: min(step / 5, 1)) == advised(lambda _: None) == (0.18, False)

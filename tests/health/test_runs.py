@@ -97,3 +97,9 @@ def test_a_large_gap_without_a_signature_names_both_causes_and_the_test(ranks, t
     assert (conclusion["state"], conclusion["cause"]) == ("at_risk", "unknown")
     assert "engine_mismatch and stale_rollout" in conclusion["explanation"]
     assert "stale engine" in conclusion["advice"]["text"]
+
+
+def test_the_health_log_follows_a_warm_up(ranks, tmp_path, capsys):
+    ranks(1, train, Recipe(seed=5, warm_up=4, steps=5), tmp_path)
+    _, lines = explained(tmp_path, capsys)
+    assert [line["metrics"]["gradloc/update/warm_up"] for line in lines] == pytest.approx([1, 0.5, 0.75, 1, 1])

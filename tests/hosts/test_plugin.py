@@ -197,3 +197,8 @@ def test_asked_for_but_not_loaded_it_fails():
     environment = os.environ | {"VERL_USE_EXTERNAL_PLUGINS": "none"}
     result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=300)
     assert "unexpected keyword argument 'grad_norm_threshold'" in result.stderr
+
+
+def test_a_warm_up_is_followed(train):
+    metrics = train(FSDP2, Scene(), steps=3, **{"optim.lr_warmup_steps": 4})[0].metrics
+    assert [each["gradloc/update/warm_up"] for each in metrics[1:]] == pytest.approx([0.25, 0.5])

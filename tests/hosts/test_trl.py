@@ -252,3 +252,8 @@ def test_without_a_place_in_the_data_set_the_row_is_still_found(train, options):
     results = train(ONE, scene, **options)
     (record,) = results[0].records
     assert (culprits(results, record), record["culprits"][0]["sample"]) == (scene.tokens, {})
+
+
+def test_a_warm_up_is_followed_and_a_decay_is_not_taken_for_one(train):
+    (result,) = train(ONE, Scene(), steps=6, warmup_steps=3, lr_scheduler_type="linear")
+    assert [each["gradloc/update/warm_up"] for each in result.metrics[1:6]] == pytest.approx([1 / 3, 2 / 3, 1, 1, 1])

@@ -5,7 +5,14 @@ from importlib.metadata import version
 
 import pytest
 from support.hosts.scene import ROWS
-from support.on_megatron.scene import QwenScene, assert_like_the_oracle, assert_no_complaint, assert_unchanged, places
+from support.on_megatron.scene import (
+    QwenScene,
+    assert_like_the_oracle,
+    assert_no_complaint,
+    assert_unchanged,
+    places,
+    reported,
+)
 
 RECOMPUTED = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 OVERLAPPED = {
@@ -104,3 +111,8 @@ def test_a_mixture_in_bfloat16_is_traced_and_unchanged_with_its_weights_offloade
     assert sorted(places(watched, watched[0].records[0]["culprits"])) == PLANTED
     assert watched[0].profiles[0]["profile"]["total"] == pytest.approx(1, abs=0.1)
     assert [each.state for each in watched] == [each.state for each in train(steps, None, **options)]
+
+
+def test_a_warm_up_is_followed(train):
+    results = train([QwenScene(dense=True)] * 3, {}, pp=2, tp=2, **{"optim.lr_warmup_steps": 4})
+    assert [reported(results, step)["gradloc/update/warm_up"] for step in (1, 2)] == pytest.approx([0.25, 0.5])

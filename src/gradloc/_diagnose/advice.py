@@ -1,5 +1,6 @@
 """Advice: the first of a cause's options that is not in force yet, in the host's own settings."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -33,6 +34,17 @@ class Host:
         self.name, self.settings, self.tokenizer = name, settings, tokenizer
         self.config: dict[str, Any] = {}
         """The values in force, by key, as far as they are known."""
+        self.optimizer: Any = None
+        self.warm_up: float | None = None
+        """While a schedule raises the learning rate, the part of the configured one that it has reached; else 1."""
+        self._rate = math.inf
+
+    def note_rate(self) -> None:
+        """Call it before each optimizer step."""
+        rate = max((float(group["lr"]) for group in getattr(self.optimizer, "param_groups", ())), default=0)
+        if rate != self._rate and (configured := self.number("learning_rate")):
+            self.warm_up = rate / configured if self._rate < rate < configured else 1.0
+        self._rate = rate
 
     @property
     def skips_nonfinite_steps(self) -> bool:

@@ -61,6 +61,11 @@ class History:
         """Those of the values that `recent` gives."""
         return self._steps.get(name, [])[-count:]
 
+    def next(self, name: str, step: int) -> float | None:
+        """The value of that step, or else the first one after it."""
+        values = zip(self.steps(name, KEPT), self.recent(name, KEPT), strict=True)
+        return next((value for each, value in values if each >= step), None)
+
     def first(self, name: str) -> list[float]:
         return self._first.get(name, [])
 

@@ -18,6 +18,7 @@ from gradloc._diagnose.wording import number, percent, term_share, where_it_lies
 
 ENTROPY, FLAT = "health/entropy", "health/zero_variance_share"
 MEASURED, ESTIMATED = "move/measured", "move/estimated"
+WARM_UP = "update/warm_up"
 # A cold start is a run's first steps without a signal. Beyond this many it is a fault.
 COLD_START = 30
 # Healthy runs of the tiny model show a two- or threefold rise.
@@ -182,7 +183,8 @@ def step_size(run: Run) -> Finding:
     if level < 1 and (learning or calmed) and not run.fell and "step_size" not in run.held:
         return None
     # A policy that has collapsed moves little, so the advice goes by the worst.
-    worst = max(map(level_at, range(1, len(series) + 1)))
+    levels = dict(zip(run.history.steps(name, KEPT), map(level_at, range(1, len(series) + 1)), strict=True))
+    onset = min(step for step, each in levels.items() if each >= shared.TOO_FAR)
     words = "Each batch's updates have moved the policy by a KL divergence of up to"
     if name == ESTIMATED:
         words = "By a rough estimate, each batch's update has moved the policy by a KL divergence of up to"
@@ -190,7 +192,7 @@ def step_size(run: Run) -> Finding:
     since = min((step for step, move in window if move > shared.TOO_FAR), default=run.step)
     if run.reward.fall is not None:  # the policy that sampled the first bad batch came from the step before
         since = min(since, int(run.reward.fall[0]) - 1)
-    return shared.step_size(words, worst, run.host), since
+    return shared.step_size(words, max(levels.values()), run.host, run.history.next(WARM_UP, onset)), since
 
 
 def no_signal(run: Run) -> Finding:

@@ -4,7 +4,7 @@ import math
 
 from gradloc._diagnose.advice import Host, Option
 from gradloc._diagnose.cause import Cause, lower
-from gradloc._diagnose.wording import number
+from gradloc._diagnose.wording import number, percent
 
 
 def entropy_bonus(explanation: str, host: Host) -> Cause:
@@ -42,11 +42,17 @@ def unsampled_tokens(explanation: str) -> Cause:
 TOO_FAR = 0.1
 """A KL divergence for one batch's updates that is too large if it lasts. Healthy runs of the tiny model stay under it,
 and large models far under."""
+_LEAST_CUT, _MOST_CUT = 4, 20
 
 
-def step_size(measured: str, divergence: float, host: Host) -> Cause:
-    """The divergence grows with the square of the step, and the advice aims at a hundredth of a nat."""
-    factor = min(max(math.sqrt(divergence / 0.01), 4), 20)
-    smaller = lower(host, "learning_rate", factor, f"Lower the learning rate about {factor:.0f}-fold.")
+def step_size(measured: str, divergence: float, host: Host, warm_up: float | None) -> Cause:
+    """The divergence grows with the square of the step, and the advice aims at a hundredth of a nat.
+
+    A `warm_up` would go on to the configured rate, so that must lie well under the rate at which the trouble began.
+    """
+    factor, reason = min(max(math.sqrt(divergence / 0.01), _LEAST_CUT), _MOST_CUT), ""
+    if warm_up and _LEAST_CUT / warm_up > factor:
+        factor, reason = _LEAST_CUT / warm_up, f" It was too high when its warm-up had reached {percent(warm_up)}."
+    smaller = lower(host, "learning_rate", factor, f"Lower the learning rate about {factor:.0f}-fold.{reason}")
     explanation = f"{measured} {number(divergence)} nats a token. Healthy runs stay under about {TOO_FAR}."
     return Cause("step_size", explanation, (smaller,))

@@ -179,9 +179,8 @@ def _step_size(case: Case) -> Cause | None:
 def moved_too_far(evidence: Evidence, host: Host) -> Cause | None:
     if not evidence.policy_kl > 1.5 * TOO_FAR:  # one batch varies more than a run does
         return None
-    return step_size(
-        "Since this batch was sampled, the policy has moved by a KL divergence of", evidence.policy_kl, host
-    )
+    words = "Since this batch was sampled, the policy has moved by a KL divergence of"
+    return step_size(words, evidence.policy_kl, host, host.warm_up)
 
 
 def _unsampled(case: Case) -> Cause | None:

@@ -138,6 +138,8 @@ class Monitor:
             self._trained = []
             self._close_batch({})
         state.global_step = global_step
+        with self._log.surviving("could not read the learning rate"):
+            self._host.note_rate()
         recorded = self._take_recorded(epoch)
         self._trained = recorded if self._settings.step_size_pass and not self._batch.steps else []
 
@@ -298,6 +300,7 @@ class Monitor:
             return {}
         state = self.state
         batch.extra |= {"spikes_total": float(state.spikes), "norm_rise": state.trigger.rise()}
+        batch.extra["update/warm_up"] = self._host.warm_up
         line = HealthLine(
             format_version=FORMAT_VERSION,
             time=now(),

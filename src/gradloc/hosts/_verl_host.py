@@ -77,6 +77,7 @@ class VerlHost(Host):
     def read_actor(self, actor_config: Any, optimizer: Any) -> None:
         """What a worker knows by itself. A scheduler keeps the configured rate as `initial_lr`."""
         self.config |= self.values_in(actor_config, f"{_ACTOR}.")
+        self.optimizer = optimizer
         for group in getattr(optimizer, "param_groups", [])[:1]:
             self.config[self.NUMBERS["learning_rate"]] = float(group.get("initial_lr", group["lr"]))
 

@@ -88,6 +88,7 @@ class _Hooks(TrainerCallback):
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         host = TrlHost(f"trl {trl.__version__}", self._settings, tokenizer)
         host.read(trainer.args)
+        host.optimizer = trainer.optimizer
         self._monitor = Monitor(TorchBackend(trainer.model_wrapped), host)
         self._outcome = None
         checkpoint, self._checkpoint = self._checkpoint, None

@@ -66,6 +66,7 @@ METRICS = {
         "the root mean square change of the log-probs by its updates, each counted as at most 2",
     ),
     "update/estimated_kl": ("Size of the last update", "the KL divergence that it caused, estimated from the weights"),
+    "update/warm_up": ("Warm-up", "the part of the configured learning rate that a warm-up has reached; else 1"),
     "norm_rise": ("Rise of the gradient norm", "its present level over the lowest that the run has had"),
     "ordinary": ("Steps judged ordinary", "optimizer steps that were looked at, and are no alarm"),
     "threshold": ("Limit for one token", "grad_norm_threshold, as set or as learnt"),
