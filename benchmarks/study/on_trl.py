@@ -1,5 +1,6 @@
 """One job through TRL's `GRPOTrainer`, with the same task, engine and recipe as on verl."""
 
+import random
 import tempfile
 
 import torch
@@ -10,6 +11,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from gradloc._tools.demo.cases.rollout import roll_out
 from gradloc._tools.demo.cases.tasks import END, GROUP, PAD, TASKS, VOCABULARY
+from gradloc._tools.report.load import load
 from gradloc.hosts.trl import attach
 
 from .arms import HEALTHY
@@ -17,9 +19,56 @@ from .measures import evaluate
 
 # What the recipes' Hydra overrides are called here.
 _ARGUMENTS = {"entropy_coeff": "entropy_coef", "temperature": "temperature", "top_p": "top_p"}
+_KINDS, _TRIAL_RATE = ("on TRL, all advantages", "on TRL, inside the model"), 0.15
 
 
 def train(job, folder):
+    """A healthy job runs a second time, with spikes planted at random steps and skipped."""
+    if job.arm not in HEALTHY:
+        return _train(job, folder, "report") | {"planted": []}
+    trained, planter = _train(job, folder, "drop"), Planter(job.seed)
+    with tempfile.TemporaryDirectory() as scratch:
+        _train(job, scratch, "skip", planter)
+        return trained | {"planted": planter.trials(load(scratch).health)}
+
+
+class Planter:
+    """Makes the gradient of random steps after the warm-up ten times what it was."""
+
+    def __init__(self, seed):
+        self._draw, self._planted, self._amplify = random.Random(seed), {}, False
+
+    def attach(self, trainer):
+        compute_loss = trainer.compute_loss
+
+        def planted(model, inputs, *args, **options):
+            warm, learns = "gradloc/threshold" in trainer._metrics["train"], inputs["advantages"].abs().max() > 0.1
+            self._amplify = False
+            if warm and learns and self._draw.random() < _TRIAL_RATE:
+                unwatched = GRPOTrainer.compute_loss(trainer, model, inputs, *args, **options)
+                norm = float(torch.nn.utils.get_total_norm(torch.autograd.grad(unwatched, list(model.parameters()))))
+                kind = self._draw.choice(_KINDS)
+                self._planted[trainer.state.global_step + 1], self._amplify = (kind, norm), kind == _KINDS[1]
+                inputs = inputs if self._amplify else inputs | {"advantages": 10 * inputs["advantages"]}
+            return compute_loss(model, inputs, *args, **options)
+
+        def amplified(_, __, output):
+            if self._amplify and output.log_probs.requires_grad:  # a sweep's do not
+                output.log_probs.register_hook(lambda grad: grad * 10)
+
+        trainer.compute_loss = planted
+        trainer.model.register_forward_hook(amplified)
+
+    def trials(self, health):
+        steps = {line.global_step: line.steps[0] for line in health}
+        return [
+            {"kind": kind, "size": steps[number].grad_norm / norm, "caught": steps[number].action != "none"}
+            for number, (kind, norm) in self._planted.items()
+            if norm
+        ]
+
+
+def _train(job, folder, on_spike, planter=None):
     recipe, task = job.recipe(), TASKS[job.task]
     generator, engine, rewards, scores = torch.Generator().manual_seed(job.seed), task.model(), [], []
     skill, rows = {}, task.prompts(recipe.steps * recipe.prompts, generator)
@@ -61,6 +110,7 @@ def train(job, folder):
             max_completion_length=task.width,
             lr_scheduler_type="constant",
             save_strategy="no",
+            logging_strategy="no",
             report_to="none",
             disable_tqdm=True,
             seed=job.seed,
@@ -76,9 +126,11 @@ def train(job, folder):
             reward_funcs=right,
             rollout_func=sample,
         )
-        attach(trainer, bisect_dump_dir=folder, on_spike="drop" if job.arm in HEALTHY else "report")
+        attach(trainer, bisect_dump_dir=folder, on_spike=on_spike)
+        if planter:
+            planter.attach(trainer)
         trainer.train()
-    return {"rewards": rewards, "planted": [], "skill": skill | {recipe.steps: evaluate(task, trainer.model)}}
+    return {"rewards": rewards, "skill": skill | {recipe.steps: evaluate(task, trainer.model)}}
 
 
 def _tokenizer():
