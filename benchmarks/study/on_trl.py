@@ -19,7 +19,7 @@ from .measures import evaluate
 
 # What the recipes' Hydra overrides are called here.
 _ARGUMENTS = {"entropy_coeff": "entropy_coef", "temperature": "temperature", "top_p": "top_p"}
-_KINDS, _TRIAL_RATE = ("on TRL, all advantages", "on TRL, inside the model"), 0.15
+_KINDS, _TRIAL_RATE = ("on TRL, all advantages", "on TRL, inside the model"), 0.4
 
 
 def train(job, folder):
@@ -33,7 +33,10 @@ def train(job, folder):
 
 
 class Planter:
-    """Makes the gradient of random steps after the warm-up ten times what it was."""
+    """Makes the gradient of random steps after the warm-up ten times what it was.
+
+    They lie at least 5 steps apart: to GradLoc, five such spikes in ten steps are a lasting jump.
+    """
 
     def __init__(self, seed):
         self._draw, self._planted, self._amplify = random.Random(seed), {}, False
@@ -44,7 +47,8 @@ class Planter:
         def planted(model, inputs, *args, **options):
             warm, learns = "gradloc/threshold" in trainer._metrics["train"], inputs["advantages"].abs().max() > 0.1
             self._amplify = False
-            if warm and learns and self._draw.random() < _TRIAL_RATE:
+            apart = trainer.state.global_step + 1 - max(self._planted, default=0) >= 5
+            if warm and learns and apart and self._draw.random() < _TRIAL_RATE:
                 unwatched = GRPOTrainer.compute_loss(trainer, model, inputs, *args, **options)
                 norm = float(torch.nn.utils.get_total_norm(torch.autograd.grad(unwatched, list(model.parameters()))))
                 kind = self._draw.choice(_KINDS)
