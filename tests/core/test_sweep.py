@@ -4,6 +4,7 @@ import contextlib
 import json
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from support.oracle import Oracle
 from support.trial import PASSES, trial
 
 from gradloc._tools.report.load import load
+from gradloc._watcher.investigation import Investigator
 
 PROFILE_1 = Path(__file__).parents[1] / "fixtures" / "profile-1"
 SMALL = Setup(rows=2, micro=1, width=12)
@@ -169,12 +171,14 @@ def test_training_is_unchanged_when_a_doubtful_step_is_swept_and_then_searched(r
         return run
 
     def both():
-        run = train(grad_norm_threshold="auto", auto_warmup_steps=4)
+        with mock.patch.object(Investigator, "examine", autospec=True, side_effect=Investigator.examine) as examine:
+            run = train(grad_norm_threshold="auto", auto_warmup_steps=4)
+        assert examine.call_count == 1
         [record] = run.records()
         extra = run.passes - 7 * 2 - sum(record[name] for name in PASSES)
-        return run.state() == train(stock=True).state(), record["global_step"], record["cause"] != "ordinary", extra > 0
+        return run.state() == train(stock=True).state(), record["global_step"], record["cause"] != "ordinary", extra
 
-    assert ranks(2, both) == [(True, 6, True, True)] * 2
+    assert ranks(2, both) == [(True, 6, True, 0)] * 2
 
 
 def test_a_stored_profile_of_version_1_opens_whole():
