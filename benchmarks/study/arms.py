@@ -56,6 +56,7 @@ HEALTHY = {
     "one mini-batch": partial(Recipe, steps=60, mini_batches=1),
     "four epochs": partial(Recipe, steps=40, epochs=4, rate=0.7),
     "cold start": partial(ColdStart, steps=50),
+    "warm-up": partial(Recipe, steps=40, rate=2, warm_up=30, mini_batches=4),
     "solved, sorted by length": partial(Recipe, **_SOLVED),
 }
 # The hardest healthy arm, as other people set it up.
@@ -67,9 +68,10 @@ VARIANTS = {
     "bfloat16": partial(InBfloat16, **_SOLVED),
 }
 SOUND = HEALTHY | VARIANTS
-# With one update on each batch there is no policy ratio to go by. The further arms give such runs time to fall slowly.
+# The further arms give a run time to fall slowly. With one update on each batch there is no policy ratio to go by.
 _ALONE = {"mini_batches": 1, "steps": 60}
 MISTAKES = CASES | {
+    "creeping_rate": Case(partial(Recipe, rate=15, warm_up=50, steps=60), "step_size", can_start_late=False),
     "creeping_rate_alone": Case(partial(Recipe, rate=40, warm_up=80, **_ALONE), "step_size", can_start_late=False),
     "mild_bonus_alone": Case(partial(MildBonus, **_ALONE), "entropy_bonus", can_start_late=False),
 }

@@ -114,7 +114,7 @@ def _reference(run, healthy):
     alike = [
         each for each in healthy if (each["host"], each["updates_per_batch"]) == (run["host"], run["updates_per_batch"])
     ]
-    ends = [_skill(each, len(run["rewards"])) for each in alike if each["arm"] != "cold start"]
+    ends = [_skill(each, len(run["rewards"])) for each in alike if each["arm"] not in ("cold start", "warm-up")]
     return (fmean(ends), 2 * 2**0.5 * stdev(ends)) if len(ends) > 1 else (None, None)
 
 

@@ -249,3 +249,30 @@ def test_the_advised_rate_lies_under_the_one_at_which_a_warm_up_did_harm(length)
     (rate, says_why), harmful = advised(lambda step: step / length), 11 / length
     assert harmful / 10 < rate < harmful / 3 and says_why
     assert advised(lambda step: min(step / 5, 1)) == advised(lambda _: None) == (0.18, False)
+
+
+def warming_up(shift, length, count):
+    return [
+        (0.5, {"update/policy_shift": shift(min(step / length, 1)), "update/warm_up": min(step / length, 1)})
+        for step in range(1, count + 1)
+    ]
+
+
+def test_a_warm_up_to_too_high_a_rate_is_named_before_its_moves_are_too_large():
+    steps, diagnosis = warming_up(lambda reached: reached / 2, 100, 60), RunDiagnosis(Host("", Settings()))
+    unaware = [(reward, {"update/policy_shift": metrics["update/policy_shift"]}) for reward, metrics in steps]
+    early, late = ([each.cause for each in conclusions(run)].index("step_size") for run in (steps, unaware))
+    assert early < 0.6 * late
+
+    said = conclusions(steps[: early + 1], diagnosis=diagnosis)[-1]
+    assert said.state == "at_risk" and "The warm-up is not over" in said.explanation
+    assert diagnosis.standing_cause() is None  # a spike is not blamed on what has yet to happen
+
+
+@pytest.mark.parametrize(
+    ("shift", "length"),
+    [(lambda reached: 0.2 * reached, 40), (lambda _: 0.05, 10_000)],
+    ids=["it ends just short of too far", "rounding moves it whatever the rate"],
+)
+def test_a_sound_warm_up_is_not_warned(shift, length):
+    assert not any(each.cause for each in conclusions(warming_up(shift, length, 60)))

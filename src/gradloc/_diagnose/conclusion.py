@@ -70,8 +70,8 @@ class RunDiagnosis:
         return bool(set(self._turns()) - set(self._profiled))
 
     def standing_cause(self) -> Symptom | None:
-        """What is known to be wrong with the whole run. It is the likeliest reason for a spike too."""
-        found = (self._symptoms.get(test.__name__) for test in TESTS)
+        """What is known to be wrong with the whole run. It is the likeliest reason for a spike; a forecast is none."""
+        found = (self._symptoms.get(test.__name__) for test in TESTS if test is not run_causes.steep_warm_up)
         return next((each for each in found if each and each.cause not in ("unknown", "nonfinite", "no_signal")), None)
 
     def note_profile(self, profile: Profile | None) -> None:

@@ -25,6 +25,8 @@ COLD_START = 30
 CLIMB = 10.0
 # The step size is judged over this many batches.
 _MOVES = 8
+# A warm-up is followed no further ahead than to this multiple of its present rate. Further on, rounding would count.
+_AHEAD = 2.0
 
 
 def nonfinite_old_log_probs(run: Run) -> Finding:
@@ -195,6 +197,21 @@ def step_size(run: Run) -> Finding:
     return shared.step_size(words, max(levels.values()), run.host, run.history.next(WARM_UP, onset)), since
 
 
+def steep_warm_up(run: Run) -> Finding:
+    """The moves grow with the square of the rate, so a warm-up shows where it leads before it does harm."""
+    reached, level = run.history.level(WARM_UP, 1), run.history.level(MEASURED, _MOVES)
+    if not 0 < reached < 1:
+        return None
+    growth = min(1 / reached, _AHEAD)
+    if not (ahead := level * growth**2) >= shared.TOO_FAR:
+        return None
+    words = (
+        "The warm-up is not over, and each batch's updates already move the policy by a KL divergence of "
+        f"{number(level)}. At {percent(reached * growth)} of the configured learning rate, expect about"
+    )
+    return shared.step_size(words, ahead, run.host, reached), run.step
+
+
 def no_signal(run: Run) -> Finding:
     history, reward = run.history, run.reward
     since_fall = reward.fallen_steps
@@ -233,5 +250,5 @@ def slow_climb(run: Run) -> Finding:
 TESTS: tuple[Callable[[Run], Finding], ...] = (
     *(nonfinite_old_log_probs, padding, one_rank, pass_mismatch, gap_causes.misaligned_log_probs, unsampled_tokens),
     *(advantage_mismatch, gap_causes.truncated_sampling, gap_causes.temperature_mismatch, gap_causes.stale_rollout),
-    *(auxiliary_loss, entropy_bonus, step_size, gap_causes.engine_mismatch, no_signal, slow_climb),
+    *(auxiliary_loss, entropy_bonus, step_size, gap_causes.engine_mismatch, steep_warm_up, no_signal, slow_climb),
 )
