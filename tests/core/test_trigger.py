@@ -100,6 +100,14 @@ def test_each_epoch_is_held_against_its_like(tmp_path):
     assert [step["spike"] for step in toy.lines()[-1]["steps"]] == [False, False, False, True]
 
 
+def test_short_rows_and_long_rows_are_each_held_against_their_like(tmp_path):
+    toy = Toy(tmp_path, on_spike="skip", bisect_budget_steps=0)
+    short, long = {"width": 4, "gain": 6}, {"width": 48}
+    assert untouched([toy.step(**rows) for rows in [short, short, long] * 12])
+    assert not toy.step(**long, gain=10).apply
+    assert untouched([toy.step(**short)])
+
+
 @pytest.mark.parametrize("noise", [0.0, 0.007], ids=["no gradient", "rounding noise"])
 @pytest.mark.parametrize("earlier", [0, 20], ids=["cold start", "later"])
 def test_steps_with_nothing_to_learn_teach_the_threshold_nothing(tmp_path, noise, earlier):
