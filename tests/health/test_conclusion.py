@@ -276,3 +276,16 @@ def test_a_warm_up_to_too_high_a_rate_is_named_before_its_moves_are_too_large():
 )
 def test_a_sound_warm_up_is_not_warned(shift, length):
     assert not any(each.cause for each in conclusions(warming_up(shift, length, 60)))
+
+
+def test_a_run_that_sinks_by_dips_is_held_against_its_best_all_the_way():
+    rewards = [0.9] * 20
+    for level in (0.75, 0.6, 0.5):
+        rewards += [0.1] * 3 + [level] * 4
+    last = conclusions([(each, {}) for each in rewards])[-1]
+    assert last.state == "failed" and "fell from 0.9 " in last.explanation
+
+
+def test_a_dip_that_has_passed_is_not_in_the_reward_that_is_quoted():
+    last = conclusions([(each, {}) for each in [0.9] * 20 + [0.1] * 3 + [0.9] * 2])[-1]
+    assert last.state == "healthy" and "The reward is 0.9." in last.explanation

@@ -19,7 +19,7 @@ _FEW = 20  # in a run of more steps, it takes more errors
 class RewardTrend:
     """The mean reward against the best that the run has had, and against the noise from step to step."""
 
-    steps: list[int] = field(default_factory=list)  # the latest
+    steps: list[int] = field(default_factory=list)  # the latest, without the dips that have passed
     rewards: list[float] = field(default_factory=list)
     spread: float = 0.0  # the largest deviation of single rewards within a batch
     peaks: dict[str, list[float]] = field(default_factory=dict)  # by window: its best mean, and the noise then
@@ -74,7 +74,9 @@ class RewardTrend:
             return
         depth, latest = best - fmean(self.rewards[-fallen:-count]), self.rewards[-count:]
         if best - median_low(latest) < max(depth / 3, self._calm_noise(5)):  # the best was lucky by about that noise
-            self.fall, self.peaks, self.dip = None, {}, (first, self.steps[-count - 1])
+            self.fall, self.dip = None, (first, self.steps[-count - 1])
+            # The best stays, or a run could sink dip by dip. The dip goes, so that it is not found a second time.
+            del self.steps[-fallen:-count], self.rewards[-fallen:-count]
 
     def _least_fall(self, window: int) -> float:
         # The best and the worst of n means lie apart by a multiple of the root of log n.
