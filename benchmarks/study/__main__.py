@@ -30,7 +30,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
     parser.add_argument("--part", choices=PARTS, action="append", help="run only this part; may be repeated")
     parser.add_argument("--task", action="append", help="run this task, and not the two unseen ones; may be repeated")
-    parser.add_argument("--seeds", type=int, nargs="*", default=range(60, 65), help="with none, it only prints")
+    parser.add_argument("--seeds", type=int, nargs="*", default=range(70, 75), help="with none, it only prints")
     parser.add_argument("--arm", action="append", help="run only this arm; may be repeated")
     parser.add_argument("--runs", type=Path, default=ROOT / "outputs/study", help="where finished runs are kept")
     options = parser.parse_args()

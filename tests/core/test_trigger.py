@@ -227,6 +227,15 @@ def test_an_advantage_that_the_estimator_cannot_give_is_not_ordinary(tmp_path):
     assert untouched(known.run(8)) and known.step(advantage=4.6).spike
 
 
+def test_impossible_advantages_are_a_spike_even_in_a_step_that_would_have_been_small(tmp_path):
+    toy = warmed_up(tmp_path, grouped=True, on_spike="skip")
+    usual, small = toy.step().grad_norm, {"amplify": 0.01}
+    assert untouched([toy.step(**small, advantage=3.8), *toy.run(8)])  # these show the estimator again
+    planted = toy.step(**small, advantage=38)
+    assert planted.grad_norm < usual and not planted.apply
+    assert untouched(toy.run(5))
+
+
 def test_a_large_groups_only_right_answer_is_ordinary(tmp_path, monkeypatch):
     monkeypatch.setattr("support.toy.ROWS", 64)
     known, unknown = (warmed_up(tmp_path / str(grouped), grouped=grouped) for grouped in (True, False))

@@ -18,7 +18,7 @@ _FEW_TOKENS = 6.0
 # One token's gradient may be this many times a typical token's, which adds this / sqrt(n) times the usual norm. Healthy
 # small models have reached 165 in 30,000 steps, and each doubling is about ten times as rare.
 _STEEPEST_TOKEN = 300.0
-# Half of all healthy steps lie above the usual norm. Whatever else has grown, one that is not twice that passes.
+# Half of all healthy steps lie above the usual norm. Without proof of a fault, one that is not twice that passes.
 _LEAST_RISE = 2.0
 
 
@@ -74,7 +74,10 @@ def bounds_of(seen: Seen, sums: StepSums, past: Past) -> Bounds:
     top = _top_excess(seen, past)
     impossible = seen.advantage / max(past.advantage_ceiling, *(each.advantage for each in past.history))
     if impossible > 1 or not _has_usual_factors(seen, past):
-        return Bounds(lowered(max(top, impossible, sums.load / MOST_MARGIN)))
+        limit = lowered(max(top, impossible, sums.load / MOST_MARGIN))
+        # Impossible advantages prove a fault, however small the step is. The load shows how much of it they make.
+        proven = min(impossible, sums.load) / LEAST_MARGIN
+        return Bounds(min(limit, seen.norm / proven) if proven > 1 else limit)
 
     widest, count = max(*margins, MOST_MARGIN), sums.effective_tokens
     shown = usual * (1 + _FEW_TOKENS / math.sqrt(count))
