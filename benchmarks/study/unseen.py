@@ -1,4 +1,4 @@
-"""Two tasks that are kept for the report. One that shapes the trigger or a cause's test no longer belongs here."""
+"""Two tasks that are kept for the report. docs/study.md says what each has shaped."""
 
 import torch
 
