@@ -93,8 +93,9 @@ def test_version_1_health_log_gets_a_conclusion(capsys):
 def test_version_2_state_opens_whole():
     state, memory = loaded(VERSION_1.with_name("state-2"))
     for step in filter(None, state["trigger"]["steps"] + state["trigger"]["unexplained"]):
-        step.append(0.0)  # it lacks the last layers' level, which is then unknown
-    state["trigger"] |= {"lowest_norm": math.inf, "ceilings": [math.inf] * 8}  # and so are these
+        step += [0.0, 0.0]  # it lacks the last layers' level and the advantages' length, which are then unknown
+    rooms = dict.fromkeys(("group", "batch"), [math.inf] * 8)
+    state["trigger"] |= {"lowest_norm": math.inf, "rooms": rooms}  # and so are these
     assert {"format_version": 2, **json.loads(json.dumps(memory.state_dict()))} == state
     assert state["trigger"]["steps"] and state["health"]["symptoms"]
 

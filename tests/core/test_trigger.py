@@ -220,27 +220,50 @@ def test_a_doubtful_step_whose_sweep_fails_is_not_cleared(tmp_path, monkeypatch)
     assert not toy.step(amplify=6).apply
 
 
-def test_an_advantage_that_the_estimator_cannot_give_is_not_ordinary(tmp_path):
-    """A group of 16 that is divided by its deviation has none above 4."""
-    known, unknown = (warmed_up(tmp_path / str(grouped), grouped=grouped) for grouped in (True, False))
-    assert untouched([known.step(advantage=3.8), unknown.step(advantage=4.6)])
-    assert untouched(known.run(8)) and known.step(advantage=4.6).spike
+def lone_answer(rows=ROWS):
+    """The sizes of the advantages of a group with one right answer, divided by its deviation."""
+    return torch.full((rows, 1), rows**-0.5).index_fill(0, torch.tensor(3), (rows - 1) * rows**-0.5)
 
 
-def test_impossible_advantages_are_a_spike_even_in_a_step_that_would_have_been_small(tmp_path):
-    toy = warmed_up(tmp_path, grouped=True, on_spike="skip")
+@pytest.mark.parametrize("grouped", [True, False], ids=["each group", "the batch"])
+def test_advantages_that_their_normalization_cannot_give_are_not_ordinary(tmp_path, grouped):
+    """Not one of them is above 4, which a group of 16 can reach, but their squares add up to far too much."""
+    toy = warmed_up(tmp_path, grouped=grouped)
+    assert untouched([toy.step(advantage=lone_answer()), *toy.run(8)])
+    assert toy.step(advantage=3.8).spike
+    record = toy.records()[-1]
+    assert (record["verdict"], record["cause"]) == ("diffuse", "advantage_outlier")
+
+
+def test_advantages_that_are_not_normalized_may_grow(tmp_path):
+    toy = Toy(tmp_path, grouped=True)
+    assert untouched([*toy.run(20, advantage=0.5), toy.step(advantage=1.9)])
+
+
+@pytest.mark.parametrize("grouped", [True, False], ids=["each group", "the batch"])
+def test_impossible_advantages_are_a_spike_even_in_a_step_that_would_have_been_small(tmp_path, grouped):
+    toy = warmed_up(tmp_path, grouped=grouped, on_spike="skip")
     usual, small = toy.step().grad_norm, {"amplify": 0.01}
-    assert untouched([toy.step(**small, advantage=3.8), *toy.run(8)])  # these show the estimator again
-    planted = toy.step(**small, advantage=38)
+    assert untouched([toy.step(**small)])
+    planted = toy.step(**small, advantage=3.5)
     assert planted.grad_norm < usual and not planted.apply
     assert untouched(toy.run(5))
 
 
-def test_a_large_groups_only_right_answer_is_ordinary(tmp_path, monkeypatch):
+def test_a_run_that_gives_some_groups_more_weight_is_not_held_to_the_others(tmp_path):
+    toy = Toy(tmp_path, grouped=4)
+    weights = torch.tensor([[5.0]] * 4 + [[1.0]] * 12)
+    assert untouched(toy.run(30, advantage=weights))
+    assert toy.step(advantage=3 * weights).spike
+
+
+@pytest.mark.parametrize("grouped", [True, False], ids=["each group", "the batch"])
+def test_a_large_groups_only_right_answer_is_ordinary(tmp_path, monkeypatch, grouped):
     monkeypatch.setattr("support.toy.ROWS", 64)
-    known, unknown = (warmed_up(tmp_path / str(grouped), grouped=grouped) for grouped in (True, False))
-    sizes = torch.full((64, 1), 1 / 8).index_fill(0, torch.tensor(3), 63 / 8)
-    assert untouched([known.step(advantage=sizes)]) and unknown.step(advantage=sizes).spike
+    toy, unnormalized = warmed_up(tmp_path / "known", grouped=grouped), Toy(tmp_path / "unknown", grouped=grouped)
+    unnormalized.run(20, advantage=0.9)
+    assert unnormalized.step(advantage=lone_answer(64)).spike
+    assert untouched([toy.step(advantage=lone_answer(64))])
 
 
 def steep_step(toy, gain, width=12):
@@ -253,6 +276,13 @@ def test_a_steep_token_is_ordinary_in_a_run_that_has_had_none(tmp_path):
     toy = warmed_up(tmp_path)
     usual, steep = toy.step().grad_norm, steep_step(toy, 300)
     assert untouched([steep]) and steep.grad_norm > 15 * usual
+
+
+def test_a_steep_row_that_is_alone_in_having_a_gradient_is_explained_by_its_layers(tmp_path):
+    toy = warmed_up(tmp_path)
+    assert toy.step(advantage=torch.zeros(ROWS, 1).index_fill(0, torch.tensor(3), 1), gain=1000).spike
+    record = toy.records()[-1]
+    assert [each["row"] for each in record["sequences"]] == [3] and record["cause"] == "layer_explosion"
 
 
 def test_one_token_may_add_less_to_a_large_batch_whatever_the_run_has_had(tmp_path):

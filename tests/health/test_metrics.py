@@ -213,25 +213,29 @@ def test_sums_leave_the_batch_untouched():
     assert all(map(torch.equal, tensors, copies))
 
 
-def ceiling_of(advantages, epochs=1):
-    """From a table with a line for each group."""
+def room_of(advantages, epochs=1):
+    """From a table with a line for each group. The second result is the count of tokens."""
     prompts, group = advantages.shape
     batch, log_probs = make_batch(prompts, group)
-    batch = dataclasses.replace(batch, advantages=advantages.reshape(-1, 1) * (batch.weights > 0))
-    health = Health()
+    live = torch.ones_like(batch.weights)
+    batch = dataclasses.replace(batch, weights=live, advantages=advantages.reshape(-1, 1) * live)
+    health, sums = Health(), sums_of([(batch, log_probs)]).tolist()
+    assert health.largest_group(sums) == pytest.approx(advantages.square().sum(1).max())
     for _ in range(epochs):
-        health.update(sums_of([(batch, log_probs)]).tolist(), fresh=False, clipped=None)
-    return health.advantage_ceiling(epochs)
+        health.update(sums, fresh=False, clipped=None)
+    return health.advantage_room(epochs), live.numel()
 
 
 @pytest.mark.parametrize("epochs", [1, 4])
 @pytest.mark.parametrize("group", [4, 8, 64])
-def test_only_groups_that_are_divided_by_their_deviation_have_a_ceiling(group, epochs):
+def test_only_advantages_that_are_divided_by_a_deviation_have_a_bound(group, epochs):
     rewards = (torch.arange(group) < torch.tensor([[0], [1], [1], [2], [3], [group]])).float()
     centred = rewards - rewards.mean(1, keepdim=True)
     for correction in (0, 1):
         standard = centred / (rewards.std(1, keepdim=True, correction=correction) + 1e-4)
-        assert standard.max() < ceiling_of(standard, epochs) == pytest.approx(math.sqrt(group))
-    assert ceiling_of(standard[:, : group // 2], epochs) == math.inf, "the step saw only a part of each group"
-    assert ceiling_of(centred, epochs) == ceiling_of(centred / centred.std(), epochs) == math.inf
-    assert ceiling_of(0 * centred, epochs) is None
+        assert room_of(standard, epochs)[0] == (group, math.inf)
+    assert room_of(standard[:, : group // 2], epochs)[0].group == math.inf, "the step saw only a part of each group"
+    assert room_of(centred, epochs)[0] == (math.inf, math.inf)
+    room, tokens = room_of(centred / centred.std(correction=0), epochs)
+    assert room == (math.inf, tokens)
+    assert room_of(0 * centred, epochs)[0] == (None, None)

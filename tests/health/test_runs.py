@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -103,3 +104,27 @@ def test_the_health_log_follows_a_warm_up(ranks, tmp_path, capsys):
     ranks(1, train, Recipe(seed=5, warm_up=4, steps=5), tmp_path)
     _, lines = explained(tmp_path, capsys)
     assert [line["metrics"]["gradloc/update/warm_up"] for line in lines] == pytest.approx([1, 0.5, 0.75, 1, 1])
+
+
+class HardPrompts(Recipe):
+    def rewards(self, rollout):
+        return (torch.arange(len(rollout.mask)) % self.group == 0).float()
+
+
+def resume_with_larger_groups(folder):
+    with contextlib.redirect_stdout(io.StringIO()):
+        first = Training(Recipe(seed=5, steps=12, group=4, overrides=[DROP]), folder / "first")
+        second = Training(HardPrompts(seed=5, steps=1, group=32, overrides=[DROP]), folder / "second")
+    for data, _ in first.batches():
+        first.update(data)
+    first.actor.gradloc.save(folder)
+    second.model.load_state_dict(first.model.state_dict())
+    second.actor.gradloc.load(folder)
+    [(data, _)] = second.batches()
+    second.recipe.step = 13
+    return second.update(data)
+
+
+def test_a_run_that_resumes_with_larger_groups_loses_nothing(ranks, tmp_path):
+    [metrics] = ranks(1, resume_with_larger_groups, tmp_path)
+    assert "gradloc/threshold" in metrics and not np.any(metrics["gradloc/spikes"])

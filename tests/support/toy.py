@@ -24,6 +24,7 @@ class Toy:
     """The weights never change, so every change of the gradient's level is the test's own."""
 
     def __init__(self, folder, *, scaler=None, grouped=False, **settings):
+        """`grouped` is the number of groups, each of which has as many right answers as wrong ones."""
         torch.manual_seed(0)
         self.model = nn.Sequential(nn.Embedding(VOCABULARY, 16), nn.Linear(16, VOCABULARY), Offset(), Offset())
         self.embedded = self.model[0].weight.detach().clone()
@@ -61,7 +62,8 @@ class Toy:
                 ids.append(torch.multinomial(self.model(ids[-1][:, 0]).softmax(-1), 1))
         ids, importance = torch.cat(ids, 1), torch.ones(ROWS, width)
         importance[3, 1] = weight
-        rewards = torch.randperm(ROWS) % 2.0
+        size = ROWS // (self.grouped or 1)
+        rewards = torch.cat([torch.randperm(size) for _ in range(ROWS // size)]) % 2.0
         ids[:repeats], rewards[:repeats] = 7, 1
         advantages = advantage * (2 * rewards - 1)[:, None].expand(-1, width)
         batch = gradloc.MicroBatch(
@@ -70,7 +72,7 @@ class Toy:
             advantages=advantages,
             importance_weights=importance,
             rewards=rewards,
-            groups=[0] * ROWS if self.grouped else None,
+            groups=[row // size for row in range(ROWS)] if self.grouped else None,
         )
         with torch.no_grad():
             anchor = self.model(ids[:, :-1])

@@ -33,8 +33,9 @@ class Seen:
     norm: float
     advantage: float
     multiplier: float
-    bulk: float  # this and the next as in `StepSums`
+    bulk: float  # this and the next two as in `StepSums`
     top: float = 0.0
+    advantage_length: float = 0.0
 
 
 class Bounds(NamedTuple):
@@ -54,7 +55,7 @@ class Past:
     alike: Sequence[Seen]
     familiar: bool  # the warm-up is over, and enough steps are like this one
     usual_advantage: float
-    advantage_ceiling: float  # the most that the run's estimator can give; infinite if that is not known
+    advantage_excess: float | None  # the step's advantages over the most that the estimator can give, if that is known
     top_margin: float  # the least by which the last layers may grow
 
 
@@ -71,13 +72,11 @@ def bounds_of(seen: Seen, sums: StepSums, past: Past) -> Bounds:
         return min(max(seen.norm / grown, _LEAST_RISE * usual), limit) if past.familiar and grown > 1 else limit
 
     # Steep tokens make the norm vary, and hide a rise. They change neither the last layers nor the loads.
-    top = _top_excess(seen, past)
-    impossible = seen.advantage / max(past.advantage_ceiling, *(each.advantage for each in past.history))
+    top, impossible = _top_excess(seen, past), past.advantage_excess or 0
     if impossible > 1 or not _has_usual_factors(seen, past):
         limit = lowered(max(top, impossible, sums.load / MOST_MARGIN))
-        # Impossible advantages prove a fault, however small the step is. The load shows how much of it they make.
-        proven = min(impossible, sums.load) / LEAST_MARGIN
-        return Bounds(min(limit, seen.norm / proven) if proven > 1 else limit)
+        # Advantages that the estimator cannot give prove a fault, however small the step is that they have doubled.
+        return Bounds(min(limit, seen.norm / _LEAST_RISE) if min(impossible, sums.load) > _LEAST_RISE else limit)
 
     widest, count = max(*margins, MOST_MARGIN), sums.effective_tokens
     shown = usual * (1 + _FEW_TOKENS / math.sqrt(count))
@@ -106,9 +105,8 @@ def _has_usual_factors(seen: Seen, past: Past) -> bool:
     def factors(step: Seen) -> tuple[float, float, float]:
         return step.advantage, step.multiplier, math.exp(step.level_if_equal - step.level)
 
-    # Even if none has been seen yet, a group's only right answer is usual, and so is a ratio up to the dual clip.
-    known = past.advantage_ceiling < math.inf
-    floors = past.advantage_ceiling if known else MOST_MARGIN * past.usual_advantage, MOST_MARGIN, 0
+    # Even if none has been seen yet, all that the estimator can give is usual, and so is a ratio up to the dual clip.
+    floors = MOST_MARGIN * past.usual_advantage if past.advantage_excess is None else math.inf, MOST_MARGIN, 0
     columns = zip(*map(factors, past.history), strict=True)
     return all(
         own <= max(floor, 2 * median(earlier), 1.5 * sorted(earlier)[len(earlier) * 49 // 50])

@@ -24,6 +24,7 @@ LINES = sum(lines for lines, _ in _SECTIONS)
 # of reward and advantage.
 SHAPE = (LINES, 6, 3)
 SIZE = math.prod(SHAPE)
+_SQUARED_ADVANTAGE = 4 * 3 + 2  # its place in a line
 
 
 def group_sums(seen: Sequence[tuple[MicroBatch, Tensor | None, Tensor]]) -> Tensor:
@@ -69,8 +70,19 @@ def advantage_agreement(prompts: Sequence[Sequence[Sequence[float]]]) -> float |
     return (both - reward - advantage) / 2 / math.sqrt(reward * advantage) if advantage else 0.0
 
 
-def advantage_ceiling(prompts: Sequence[Sequence[Sequence[float]]], epochs: int) -> float | None:
-    """The most that an advantage can be: the root of a group's size, if each group is divided by its deviation.
+def largest_group(table: Sequence[float]) -> float:
+    """The largest sum of squared advantages among the lone prompts of a flat table."""
+    count, total, squares, advantages = (table[start :: SIZE // LINES] for start in (0, 1, 2, _SQUARED_ADVANTAGE))
+    return max((a for n, t, s, a in zip(count, total, squares, advantages, strict=True) if n * s == t * t), default=0)
+
+
+def is_standard(count: float, squares: float) -> bool:
+    """Whether values look divided by either form of their deviation. The epsilon beside it takes a little off."""
+    return 0.98 * (count - 1) < squares < 1.01 * count
+
+
+def advantage_room(prompts: Sequence[Sequence[Sequence[float]]], epochs: int) -> float | None:
+    """The most that a group's squared advantages can add up to: its size, if each is divided by its deviation.
 
     Infinite for any other estimator, and None if no group has a signal. Each row was counted once in every epoch.
     """
@@ -78,9 +90,8 @@ def advantage_ceiling(prompts: Sequence[Sequence[Sequence[float]]], epochs: int)
     groups = [group for group in groups if group[2] > group[0] * NEGLIGIBLE_ADVANTAGE**2]
     if not groups:
         return None
-    # Either form of the deviation will do, and the epsilon beside it takes a little off.
-    standard = sum(abs(total) < 0.01 * n and 0.98 * (n - 1) < squares < 1.01 * n for n, total, squares in groups)
-    return math.sqrt(max(groups)[0]) if 2 * standard > len(groups) else math.inf
+    standard = sum(abs(total) < 0.01 * n and is_standard(n, squares) for n, total, squares in groups)
+    return max(groups)[0] if 2 * standard > len(groups) else math.inf
 
 
 def step_size_metrics(prompts: Sequence[Sequence[Sequence[float]]]) -> dict[str, float | None]:

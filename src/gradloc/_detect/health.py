@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from gradloc._backends.recorded import RecordedPass
-from gradloc._batch import MicroBatch
+from gradloc._batch import NEGLIGIBLE_ADVANTAGE, MicroBatch
 from gradloc._detect import group_sums as groups
 from gradloc._detect import pipeline_sums as pipeline
 from gradloc._detect import route_sums as routes
 from gradloc._detect import token_sums as tokens
+from gradloc._detect.estimator import Room
 from gradloc._detect.flat import FlatTokens
 
 _MOVES = pipeline.FIELDS.index("moved")
@@ -76,8 +77,18 @@ class Health:
     def update_in_sample(self, sums: Sequence[float]) -> None:
         self._in_sample += _on_host(sums)
 
-    def advantage_ceiling(self, epochs: int) -> float | None:
-        return groups.advantage_ceiling(self._lone_prompts(), epochs)
+    def largest_group(self, sums: Sequence[float]) -> float:
+        """The largest sum of one group's squared advantages, in one optimizer step's sums."""
+        start = sum(self._sizes[:2])
+        return groups.largest_group(sums[start : start + groups.SIZE])
+
+    def advantage_room(self, epochs: int) -> Room:
+        """Each row was counted once in every epoch."""
+        sums = dict(zip(tokens.FIELDS, self._sums[: self._sizes[0]].tolist(), strict=True))
+        count, squares = sums["with_advantage"] / epochs, sums["advantage_squared"] / epochs
+        batch = count if groups.is_standard(count, squares) else math.inf
+        has_signal = squares > count * NEGLIGIBLE_ADVANTAGE**2
+        return Room(groups.advantage_room(self._lone_prompts(), epochs), batch if has_signal else None)
 
     def _lone_prompts(self) -> list[list[list[float]]]:
         if self._prompts is None:

@@ -44,6 +44,7 @@ class StepSums:
     signal_root: float  # s^(1/2)
     last_layer_sq: float  # the squared norm of its gradient
     layer_before_sq: float
+    group_sq: float  # the most that A^2 adds up to over the rows of one group, as far as the groups are known
 
     @property
     def scales(self) -> tuple[float, float]:
@@ -93,6 +94,11 @@ class StepSums:
         first, second = (math.sqrt(each / self.estimate_2) if self.estimate_2 else 0.0 for each in squares)
         return first, second
 
+    @property
+    def advantage_length(self) -> float:
+        """The length of the longest group's vector of advantages is at least this."""
+        return max(math.sqrt(self.group_sq), self.factors[0])
+
     def without_culprits(self) -> "StepSums":
         """For a spike's remainder. The scales hardly feel a few culprits, but the factors and the signal are theirs."""
         return replace(
@@ -105,6 +111,7 @@ class StepSums:
             signal_root=0,
             last_layer_sq=0,
             layer_before_sq=0,
+            group_sq=0,
         )
 
     @property
@@ -114,16 +121,16 @@ class StepSums:
 
 
 def step_sums(passes: Sequence[RecordedPass], tokens: FlatTokens | None, usual: float, data_size: int) -> Tensor:
-    """This rank's part of the fields of `StepSums`, given the `usual` advantage. Those of the layers stay 0.
+    """This rank's part of the fields of `StepSums`, given the `usual` advantage. The last three stay 0.
 
     A rank that does not speak for its rows has no `tokens`.
     """
     vector = torch.zeros(len(fields(StepSums)), dtype=torch.float64, device=passes[0].device)
     if tokens is not None:
-        vector[:-4] = _token_sums(tokens, usual, data_size)
+        vector[:-5] = _token_sums(tokens, usual, data_size)
     if signals := [on_device(each.signal, vector.device).flatten() for each in passes if each.signal is not None]:
         signal = torch.cat(signals).double()
-        vector[-4:-2] = torch.stack([signal.square(), signal.sqrt()]).sum(dim=1)
+        vector[-5:-3] = torch.stack([signal.square(), signal.sqrt()]).sum(dim=1)
     return vector
 
 

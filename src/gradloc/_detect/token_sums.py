@@ -17,7 +17,7 @@ _LOG_RATIO_BOUND = 20.0  # keeps one absurd token from overflowing the sums
 FIELDS = (
     *("scored", "surprise", "extreme_ratio"),
     *("with_old", "nonfinite_old"),
-    *("with_advantage", "extreme_advantage", "advantage_size"),
+    *("with_advantage", "extreme_advantage", "advantage_size", "advantage_squared"),
     *("compared", "excess", "excess_squared", "rare", "rare_excess", "rare_excess_squared"),
     *("paired", "weight", "objective", "inverse", "objective_inverse"),
     *("live", "all_weight", "bonus"),
@@ -39,7 +39,7 @@ def token_sums(tokens: FlatTokens) -> Tensor:
     sums = [
         total(scored, -trainer, (tokens.now - tokens.old).abs() > math.log(EXTREME_RATIO)),
         total(tokens.with_old, ~scored),
-        total(tokens.with_advantage, ~(size <= EXTREME_ADVANTAGE), size.nan_to_num(0, 0)),
+        total(tokens.with_advantage, ~(size <= EXTREME_ADVANTAGE), size.nan_to_num(0, 0), size.nan_to_num(0, 0) ** 2),
         total(compared, excess, excess.square()),
         total(compared & (trainer < math.log(RARE_PROBABILITY)), excess, excess.square()),
         total(compared & advantage.isfinite(), weights, objective, inverse, objective * inverse),

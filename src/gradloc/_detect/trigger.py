@@ -18,12 +18,11 @@ from gradloc._detect.bounds import (
     bounds_of,
     tops,
 )
+from gradloc._detect.estimator import Estimator
 from gradloc._detect.step_sums import StepSums
 from gradloc._diagnose.evidence import Evidence
 
 _KEPT, _COMPARED = 128, 32
-# One batch's few groups can look standardized by chance, but not those of this many in a row.
-_CONFIRMING = 8
 # Repeats of a token count as one, and this many such are a few.
 _FEW_KINDS = 3
 # Multiples of the clip limit: a spike even with nothing to compare it to; worth a look at once; and if it lasts.
@@ -54,6 +53,7 @@ class Judgement:
     kind: str
     limits: Limits
     spread_limit: float = math.inf
+    advantage_excess: float = 0.0  # over the most that the estimator can give, if that is known
 
 
 def settled(judgement: Judgement, norm: float, evidence: Evidence) -> Judgement:
@@ -86,7 +86,7 @@ class Trigger:
         self._audited: float | None = None
         self._lowest: float | None = None
         self._lowest_norm = math.inf
-        self._ceilings = deque([math.inf] * _CONFIRMING, maxlen=_CONFIRMING)
+        self.estimator = Estimator()
 
     @property
     def learns(self) -> bool:
@@ -97,13 +97,15 @@ class Trigger:
         """The size of the larger advantages in recent steps. It is 1 until there were real ones, and never more."""
         return min(median(self._advantages), 1.0) if self._advantages else 1.0
 
-    def judge(self, norm: float, sums: StepSums, epoch: int, clip: float | None) -> Judgement:
+    def judge(self, norm: float, sums: StepSums, epoch: int, clip: float | None, group_size: int) -> Judgement:
         if self._pinned is not None:
             limits = Limits(self._pinned, self._pinned * math.sqrt(sums.weight_sq) if sums.tokens else math.inf)
             return Judgement("quiet" if math.isfinite(norm) and norm <= limits.norm else "spike", limits)
         seen = self._see(norm, sums, epoch)
         warm, clip = len(self._history) >= self._warmup_steps, (clip or math.inf) * max(sums.weight, 1)
-        bounds = self._bounds(seen, sums, warm)
+        accepted = max((each.advantage_length for each in self._history), default=0)
+        excess = self.estimator.excess(sums, group_size, accepted)
+        bounds = self._bounds(seen, sums, warm, excess)
         if not warm and self._lowest is None:
             bounds = Bounds(*(min(each, _ABSURD * clip) for each in bounds))
         limit = bounds.limit
@@ -114,7 +116,7 @@ class Trigger:
             return Judgement("spike", limits)
         if norm > limit:
             kind = "spike" if norm > bounds.doubtful else "doubtful" if norm > bounds.ordinary else "ordinary"
-            return Judgement(kind, limits, bounds.spread)
+            return Judgement(kind, limits, bounds.spread, excess or 0)
         if self._needs_audit(norm, clip, warm):
             self._audited = norm
             return Judgement("audit", Limits(_ABOVE_CLIP * clip / (unit or 1), _ABOVE_CLIP * clip, False))
@@ -171,10 +173,6 @@ class Trigger:
         self._audited = norm
         return math.exp(jump)
 
-    def learn_ceiling(self, ceiling: float) -> None:
-        """Take in the most that an advantage of the last batch could have been."""
-        self._ceilings.append(ceiling)
-
     def rise(self) -> float | None:
         """How far the norm has climbed from the run's lowest: by itself, or against what is expected, if that is less.
 
@@ -207,7 +205,8 @@ class Trigger:
         if small and (self._advantages or sums.one_signed or not sums.advantage_2):
             return None
         logs = [math.log(norm / scale) if 0 < norm < math.inf else math.nan for scale in sums.scales]
-        seen = Seen(logs[0], logs[1], min(epoch, 3), sums.tokens / sums.rows, norm, *sums.factors, sums.bulk, sums.top)
+        shape = *sums.factors, sums.bulk, sums.top, sums.advantage_length
+        seen = Seen(logs[0], logs[1], min(epoch, 3), sums.tokens / sums.rows, norm, *shape)
         if self._inherited and sums.active_weight_sq:
             old_scale = math.sqrt(sums.active_weight_sq)
             change, inherited, self._inherited = math.log(old_scale / sums.scales[0]), self._inherited, []
@@ -225,7 +224,7 @@ class Trigger:
                 return steps[-_COMPARED:], steps is alike
         return list(self._history)[-_COMPARED:], False
 
-    def _bounds(self, seen: Seen | None, sums: StepSums, warm: bool) -> Bounds:
+    def _bounds(self, seen: Seen | None, sums: StepSums, warm: bool, advantage_excess: float | None) -> Bounds:
         if not self._history:
             return Bounds(math.inf)
         if seen is None:  # whatever its scale, it may be as large as a usual step is
@@ -236,7 +235,7 @@ class Trigger:
             alike=alike,
             familiar=warm and enough,
             usual_advantage=self.usual_advantage,
-            advantage_ceiling=max(self._ceilings),
+            advantage_excess=advantage_excess,
             top_margin=self._top_margin,
         )
         return bounds_of(seen, sums, past)
@@ -264,7 +263,7 @@ class Trigger:
             "audited": self._audited,
             "lowest": self._lowest,
             "lowest_norm": self._lowest_norm,
-            "ceilings": list(self._ceilings),
+            "rooms": self.estimator.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -274,4 +273,4 @@ class Trigger:
         self._inherited = [[float(level), float(if_equal)] for level, if_equal in state["history"]]
         self._audited, self._lowest = state.get("audited"), state.get("lowest")
         self._lowest_norm = float(state.get("lowest_norm", math.inf))
-        self._ceilings.extend(map(float, state.get("ceilings", ())))
+        self.estimator.load_state_dict(state.get("rooms", {}))

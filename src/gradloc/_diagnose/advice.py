@@ -23,7 +23,7 @@ class Host:
 
     SYNTAX: ClassVar[str] = "python"
     NUMBERS: ClassVar[Mapping[str, str]] = {}
-    """The key of each number that advice may change, such as `learning_rate`."""
+    """The key of each number that GradLoc reads or advice may change, such as `learning_rate`."""
     SWITCHES: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """The keys and values that turn each measure on, such as `truncate_token_weights`."""
     PRESETS: ClassVar[Mapping[str, str]] = {}
@@ -50,6 +50,11 @@ class Host:
     def skips_nonfinite_steps(self) -> bool:
         """Whether it does so by itself."""
         return False
+
+    @property
+    def group_size(self) -> int:
+        """The responses to each prompt; 0 if that is not known."""
+        return size if isinstance(size := self.number("group_size"), int) else 0
 
     def number(self, name: str) -> Any:
         """Its value in force; None if that is not known."""

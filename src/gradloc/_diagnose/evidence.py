@@ -44,6 +44,7 @@ class Evidence:
     half_precision: bool = False  # whether the model computes in float16
     padding_signal: float = 0.0  # the part of the squared backward signal that lies at masked input positions
     faulty_input: bool = False  # whether that signal peaks at padding or a dead embedding; known after `examine`
+    advantage_excess: float = 0.0  # the step's advantages over the most that the estimator can give, if that is known
     policy_kl: float = 0.0  # between the old log-probs and the present ones, if there was an update in between
     profile: Profile | None = None
     expert: Expert | None = None

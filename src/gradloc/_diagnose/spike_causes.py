@@ -29,6 +29,7 @@ _TOKEN_MISMATCH, _ROW_MISMATCH = 2.0, 1.005
 _LARGEST_NORMALIZED = 8.0
 # The cap of `truncate_token_weights`.
 _TRUNCATED = 5.0
+_CHANGED_AFTERWARDS = Option("Something changes advantages after they are normalized. Find it, and bound them.")
 
 
 @dataclass(frozen=True)
@@ -120,11 +121,21 @@ def _advantage_outlier(case: Case) -> Cause | None:
     # A group's only right answer stands out too, and is the most useful row there is.
     if case.top != "advantage" or (case.factors["advantage"].value or 0) <= _LARGEST_NORMALIZED:
         return None
-    options = (
-        Option("Check this sample's reward, and normalize advantages within each group.", "normalize_advantages"),
-        Option("Advantages are set to be normalized, so something changes them afterwards. Find it, and bound them."),
-    )
-    return Cause("advantage_outlier", f"Its advantage is {case.size}.", options)
+    first = Option("Check this sample's reward, and normalize advantages within each group.", "normalize_advantages")
+    return Cause("advantage_outlier", f"Its advantage is {case.size}.", (first, _CHANGED_AFTERWARDS))
+
+
+def _among_impossible(case: Case) -> Cause | None:
+    large = case.observed.values.get("advantage", 0) > 1
+    return impossible_advantages(case.evidence) if large and case.top in (None, "advantage") else None
+
+
+def impossible_advantages(evidence: Evidence) -> Cause | None:
+    if not evidence.advantage_excess > 1:
+        return None
+    size = number(evidence.advantage_excess)
+    sentence = f"This step's advantages are {size} times the most that the run's way of normalizing them can give."
+    return Cause("advantage_outlier", sentence, (_CHANGED_AFTERWARDS,))
 
 
 def _aggregation_weight(case: Case) -> Cause | None:
@@ -238,9 +249,12 @@ def _sequence_mismatch(case: Case) -> Cause | None:
 
 def _layer_explosion(case: Case) -> Cause | None:
     ratio = case.observed.facts.get("row_rollout_ratio", 1)
-    if case.top != "jacobian" or not case.layers or not 1 / _TOKEN_MISMATCH < ratio < _TOKEN_MISMATCH:
+    # Once a task is solved, a batch may have no other row with a gradient. The earlier steps' layers then stand alone.
+    alone = case.top is None and "jacobian" not in case.factors
+    if not (alone or case.top == "jacobian") or not case.layers or not 1 / _TOKEN_MISMATCH < ratio < _TOKEN_MISMATCH:
         return None
-    sentence = f"Its weights are ordinary, but the model's gradient for it is {case.size}.{case.where}"
+    size = "unusually large" if alone else case.size
+    sentence = f"Its weights are ordinary, but the model's gradient for it is {size}.{case.where}"
     return Cause("layer_explosion", sentence, (LAYER_CLIP, DROP))
 
 
@@ -258,5 +272,5 @@ def _unknown(case: Case) -> Cause:
 
 _TESTS: tuple[Callable[[Case], Cause | None], ...] = (
     *(_nonfinite, _input, _advantage_outlier, _aggregation_weight, _other_term, _kl_term, _ratio_explosion),
-    *(_unsampled, _token_mismatch, _sequence_mismatch, _step_size, _layer_explosion, _unknown),
+    *(_unsampled, _token_mismatch, _sequence_mismatch, _among_impossible, _step_size, _layer_explosion, _unknown),
 )

@@ -12,7 +12,7 @@ from gradloc._diagnose.shared_causes import (
     one_rank,
     padding,
 )
-from gradloc._diagnose.spike_causes import less_kl, moved_too_far
+from gradloc._diagnose.spike_causes import impossible_advantages, less_kl, moved_too_far
 from gradloc._diagnose.wording import number, percent, term_share, where_it_lies
 from gradloc._search.run import Finding
 
@@ -47,7 +47,7 @@ def cause_of_whole(finding: Finding, evidence: Evidence, norm: float, host: Host
         return entropy_bonus(lies, host)
     if term_share(profile, "KL") >= 0.5:
         return Cause("kl_term", lies, less_kl(host))
-    if cause := moved_too_far(evidence, host):
+    if cause := impossible_advantages(evidence) or moved_too_far(evidence, host):
         return cause
     text = "Look for what changed at this step: the scale of the rewards, the data, or a setting."
     return Cause("unknown", f"No few tokens or rows explain it. {lies}".strip(), (Option(text),))

@@ -92,6 +92,7 @@ class StepHandler:
         if searched := self._worth_a_search():
             path = self._leave_a_trace(limits, path)
             case = self.investigator.search(limits.norm, limits.tau)
+        case = replace(case, evidence=replace(case.evidence, advantage_excess=judgement.advantage_excess))
 
         finite, culprit = math.isfinite(case.norm), case.finding.verdict in ("tokens", "sequence", "input")
         overdue = finite and not culprit and state.trigger.learns and state.withholding.must_apply

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -108,7 +108,7 @@ def measure_step(
         norm += host_norm
         wish += float(wants_profile and topology.rank == 0)
         sums += own.of_step
-        sums[-2:] = squares[-2:].flip(0) / scale**2
+        sums[-3:-1] = squares[-2:].flip(0) / scale**2
         measured += 1
     with log.surviving("could not compute the health metrics"):
         health_sums += own.of_health
@@ -126,7 +126,7 @@ def measure_step(
     whole, loss_scale = healthy_ranks == topology.size, scales / topology.size
     return Measurement(
         layers=tuple(math.sqrt(square) / loss_scale for square in layers),
-        sums=StepSums(*totals[0]),
+        sums=replace(StepSums(*totals[0]), group_sq=own.health.largest_group(totals[1])),
         loss_scale=loss_scale,
         host_norm=norms / topology.size,
         wants_profile=wishes > 0,

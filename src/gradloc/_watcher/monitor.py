@@ -153,7 +153,7 @@ class Monitor:
         if self._detects:
             judgement = Judgement("quiet" if math.isfinite(norm) else "spike", Limits())
             with self._log.surviving(UNJUDGED):  # every rank has the same numbers, and so the same answer
-                judgement = state.trigger.judge(norm, measured.sums, epoch, grad_clip)
+                judgement = state.trigger.judge(norm, measured.sums, epoch, grad_clip, self._host.group_size)
             if scaler is not None and not math.isfinite(norm) and self._is_routine(recorded, measured.loss_scale):
                 judgement = Judgement("quiet", judgement.limits)
         handled = self._handler(recorded, measured, epoch, mini_batch, fresh=fresh).handle(judgement)
@@ -311,8 +311,7 @@ class Monitor:
         )
         with self._log.surviving("could not judge the run's health"):
             line.metrics |= batch.health.metrics(host_metrics)
-            if ceiling := batch.health.advantage_ceiling(len({step.epoch for step in batch.steps})):
-                state.trigger.learn_ceiling(ceiling)
+            state.trigger.estimator.learn(batch.health.advantage_room(len({step.epoch for step in batch.steps})))
             self._conclude(line)
         for warning in line.warnings:
             self._log.say(f"step {line.global_step}: {warning.message}")

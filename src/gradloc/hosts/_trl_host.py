@@ -14,6 +14,7 @@ class TrlHost(Host):
         "entropy_coefficient": "entropy_coef",
         "kl_coefficient": "beta",
         "temperature": "temperature",
+        "group_size": "num_generations",
     }
     SWITCHES = {
         # Without vLLM, TRL samples from the model that it trains, and keeps no log-probs of that.

@@ -29,6 +29,7 @@ class VerlHost(Host):
         "entropy_coefficient": f"{_ACTOR}.entropy_coeff",
         "kl_coefficient": f"{_ACTOR}.kl_loss_coef",
         "temperature": f"{_ROLLOUT}.temperature",
+        "group_size": f"{_ACTOR}.rollout_n",
     }
     SWITCHES = {
         "rollout_log_probs": _LOG_PROBS,

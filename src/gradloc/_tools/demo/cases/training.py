@@ -109,6 +109,7 @@ def configure(recipe: Recipe, folder: Path) -> Any:
         f"{_ACTOR}.use_torch_compile=False",
         f"{_ACTOR}.fsdp_config.dtype=float32",
         "actor_rollout_ref.model.use_remove_padding=False",
+        f"actor_rollout_ref.rollout.n={recipe.group}",
         f"actor_rollout_ref.rollout.calculate_log_probs={recipe.rollout_log_probs}",
         "algorithm.adv_estimator=grpo",
     ]
