@@ -30,7 +30,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
     parser.add_argument("--part", choices=PARTS, action="append", help="run only this part; may be repeated")
     parser.add_argument("--task", action="append", help="run this task, and not the two unseen ones; may be repeated")
-    parser.add_argument("--seeds", type=int, nargs="*", default=range(70, 75), help="with none, it only prints")
+    parser.add_argument("--seeds", type=int, nargs="*", default=range(100, 105), help="with none, it only prints")
     parser.add_argument("--arm", action="append", help="run only this arm; may be repeated")
     parser.add_argument("--runs", type=Path, default=ROOT / "outputs/study", help="where finished runs are kept")
     options = parser.parse_args()
@@ -41,9 +41,9 @@ def main():
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    from . import tables, unseen
+    from . import tables, tasks
 
-    for job in _jobs(host, options.part or PARTS, options.task or unseen.UNSEEN, options.seeds):
+    for job in _jobs(host, options.part or PARTS, options.task or tasks.UNSEEN, options.seeds):
         if not options.arm or job.arm in options.arm:
             result = _run(job, options.runs)
             if advice := tuple(result["conclusion"]["advice"]["overrides"]) if result["cause"] else ():
@@ -72,13 +72,13 @@ def _jobs(host, parts, tasks, seeds):
 def _run(job, runs):
     from gradloc._tools.demo.cases.tasks import TASKS
 
-    from . import measures, pretrained, unseen
+    from . import measures, pretrained, tasks
 
     folder = runs / job.name
     if not (folder / "result.json").exists():
         shutil.rmtree(folder, ignore_errors=True)
         TASKS.setdefault("sums", pretrained.Sums())
-        TASKS.update(unseen.UNSEEN)
+        TASKS.update(tasks.OWN)
         host = importlib.import_module(f"benchmarks.study.on_{job.host}")
         if job.task != "sums":
             TASKS[job.task].model()  # here, so that the forks share the warm start

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.study.unseen import UNSEEN
+from benchmarks.study.tasks import OWN
 from gradloc._tools.demo.cases.tasks import END, PAD, TASKS
 
 CHANGE = TASKS["change"]
@@ -29,7 +29,7 @@ def test_only_exact_change_is_rewarded(response, reward):
 
 
 def test_only_the_true_sum_is_rewarded():
-    task, generator = UNSEEN["addition"], torch.Generator().manual_seed(0)
+    task, generator = OWN["addition"], torch.Generator().manual_seed(0)
     prompts = task.prompts(200, generator)
     responses = task.demonstrate(prompts, generator)
 
@@ -48,6 +48,22 @@ def test_only_the_true_sum_is_rewarded():
     [("([]{}).", 1), ("()[]{}.", 1), ("([{}]).", 0), ("([)]{}.", 0), ("()[].", 0), ("()[]{}().", 0), ("()[]{}", 0)],
 )
 def test_only_nested_brackets_of_the_right_number_and_depth_are_rewarded(response, reward):
-    task = UNSEEN["brackets"]
+    task = OWN["brackets"]
     tokens = torch.tensor([["_.([{)]}".index(each) for each in response.ljust(task.width, "_")]])
     assert task.reward(torch.tensor([[task._DEPTH + 2, task._PAIRS + 3]]), tokens).tolist() == [reward]
+
+
+@pytest.mark.parametrize(
+    ("name", "alphabet", "prompt", "right", "wrong"),
+    [
+        ("expanding", "_.abcdef=123", "__c2a3=", ["ccaaa."], ["ccaa.", "aaacc.", "ccaaaa.", "ccaaa"]),
+        ("missing", "_.abcdefghi=", "_bdefi=", ["acgh.", "hgca."], ["acg.", "accgh.", "abcgh.", "acgh"]),
+    ],
+)
+def test_the_unseen_tasks_reward_their_right_answers_alone(name, alphabet, prompt, right, wrong):
+    def ids(text):
+        return [alphabet.index(each) for each in text]
+
+    responses = torch.tensor([ids(each.ljust(OWN[name].width, "_")) for each in right + wrong])
+    rewards = OWN[name].reward(torch.tensor([ids(prompt)] * len(responses)), responses)
+    assert rewards.tolist() == [1] * len(right) + [0] * len(wrong)

@@ -1,4 +1,4 @@
-"""Two tasks that are kept for the report. docs/study.md says what each has shaped."""
+"""The study's own tasks. Those in `UNSEEN` are kept for the report, and have shaped nothing in GradLoc."""
 
 import torch
 
@@ -85,4 +85,59 @@ class Brackets(_Written):
         return nested and not self._allowed(prompt, response)
 
 
-UNSEEN = {task.name: task for task in (Addition(), Brackets())}
+class Expanding(_Written):
+    """A prompt is two or three pairs of a symbol and a count. The response must repeat each symbol so often, in turn.
+
+    The teacher often miscounts by one.
+    """
+
+    name, width, hidden_size, warm_steps, learning_rate = "expanding", 12, 48, 900, 5e-4
+    _SYMBOLS, _MOST = 6, 3
+    _COUNT = _FIRST + _SYMBOLS  # it stands for none, and ends the prompt
+
+    def prompts(self, count, generator):
+        symbols = _FIRST + torch.rand(count, self._SYMBOLS, generator=generator).argsort(-1)[:, :3]
+        counts = self._COUNT + 1 + torch.randint(self._MOST, (count, 3), generator=generator)
+        padding = torch.arange(6) < 2 * torch.randint(2, (count, 1), generator=generator)
+        pairs = torch.stack([symbols, counts], dim=2).flatten(1).masked_fill(padding, PAD)
+        return torch.cat([pairs, torch.full((count, 1), self._COUNT)], dim=1)
+
+    def _teach(self, prompt, draws):
+        given, written = [each for each in prompt[:-1] if each != PAD], []
+        for symbol, count, (slip, side) in zip(given[::2], given[1::2], draws, strict=False):
+            written += [symbol] * (count - self._COUNT + (slip < 0.2) * (1 if side < 0.5 else -1))
+        return written
+
+    def _right(self, prompt, response):
+        return response == self._teach(prompt, [(1, 1)] * self.width)
+
+
+class Missing(_Written):
+    """A prompt is 2 to 6 of 9 symbols. The response must name each of the others once, in any order.
+
+    The teacher often names a symbol blindly.
+    """
+
+    name, width, hidden_size, warm_steps, learning_rate = "missing", 9, 48, 900, 5e-4
+    _SYMBOLS, _MOST = range(_FIRST, _FIRST + 9), 6
+
+    def prompts(self, count, generator):
+        symbols = _FIRST + torch.rand(count, len(self._SYMBOLS), generator=generator).argsort(-1)[:, : self._MOST]
+        padding = torch.arange(self._MOST) < torch.randint(self._MOST - 1, (count, 1), generator=generator)
+        return torch.cat([symbols.masked_fill(padding, PAD), torch.full((count, 1), self._SYMBOLS.stop)], dim=1)
+
+    def _teach(self, prompt, draws):
+        written = []
+        for slip, choice in draws:
+            if not (left := [each for each in self._SYMBOLS if each not in prompt + written]):
+                break
+            choices = self._SYMBOLS if slip < 0.15 else left
+            written.append(choices[int(choice * len(choices))])
+        return written
+
+    def _right(self, prompt, response):
+        return sorted(response) == [each for each in self._SYMBOLS if each not in prompt]
+
+
+OWN = {task.name: task for task in (Addition(), Brackets(), Expanding(), Missing())}
+UNSEEN = ("expanding", "missing")
