@@ -31,6 +31,7 @@ class Health:
         self.size = sum(self._sizes)
         self._sums = torch.zeros(self.size, dtype=torch.float64, device="cpu")
         self._in_sample = torch.zeros(groups.SIZE, dtype=torch.float64, device="cpu")
+        self._by_token = dict.fromkeys(tokens.FIELDS, 0.0)  # the first part of the sums
         self._clipped: list[bool] = []
         self._moves: dict[str, float] = {}
         self._prompts: list[list[list[float]]] | None = None
@@ -62,6 +63,7 @@ class Health:
     def update(self, sums: Sequence[float], *, fresh: bool, clipped: bool | None) -> None:
         """Take in one optimizer step. `clipped` is None if its norm never met the clip."""
         self._sums += _on_host(sums)
+        self._by_token = dict(zip(tokens.FIELDS, self._sums[: self._sizes[0]].tolist(), strict=True))
         self._prompts = None
         count, squares = sums[self._sizes[0] + _MOVES :][:2]
         if count:
@@ -84,8 +86,7 @@ class Health:
 
     def advantage_room(self, epochs: int) -> Room:
         """Each row was counted once in every epoch."""
-        sums = dict(zip(tokens.FIELDS, self._sums[: self._sizes[0]].tolist(), strict=True))
-        count, squares = sums["with_advantage"] / epochs, sums["advantage_squared"] / epochs
+        count, squares = self._by_token["with_advantage"] / epochs, self._by_token["advantage_squared"] / epochs
         batch = count if groups.is_standard(count, squares) else math.inf
         has_signal = squares > count * NEGLIGIBLE_ADVANTAGE**2
         return Room(groups.advantage_room(self._lone_prompts(), epochs), batch if has_signal else None)
@@ -97,8 +98,8 @@ class Health:
 
     def metrics(self, host_metrics: Mapping[str, float]) -> dict[str, float | None]:
         """By their full names; None where undefined."""
-        by_token, of_pipeline, _, by_rank, by_route = self._sums.split(self._sizes)
-        metrics = tokens.token_metrics(dict(zip(tokens.FIELDS, by_token.tolist(), strict=True)))
+        _, of_pipeline, _, by_rank, by_route = self._sums.split(self._sizes)
+        metrics = tokens.token_metrics(self._by_token)
         metrics |= pipeline.pipeline_metrics(dict(zip(pipeline.FIELDS, of_pipeline.tolist(), strict=True)))
         metrics |= pipeline.rank_metrics(by_rank.view(-1, 3).tolist())
         metrics |= routes.route_metrics(dict(zip(routes.FIELDS, by_route.tolist(), strict=True)))
