@@ -213,17 +213,17 @@ def test_sums_leave_the_batch_untouched():
     assert all(map(torch.equal, tensors, copies))
 
 
-def room_of(advantages, epochs=1):
+def room_of(advantages, epochs=1, *, padded=True):
     """From a table with a line for each group. The second result is the count of tokens."""
     prompts, group = advantages.shape
     batch, log_probs = make_batch(prompts, group)
-    live = torch.ones_like(batch.weights)
-    batch = dataclasses.replace(batch, weights=live, advantages=advantages.reshape(-1, 1) * live)
+    weights = batch.weights if padded else torch.ones_like(batch.weights)
+    batch = dataclasses.replace(batch, weights=weights, advantages=advantages.reshape(-1, 1) * (weights > 0))
     health, sums = Health(), sums_of([(batch, log_probs)]).tolist()
     assert health.largest_group(sums) == pytest.approx(advantages.square().sum(1).max())
     for _ in range(epochs):
         health.update(sums, fresh=False, clipped=None)
-    return health.advantage_room(epochs), live.numel()
+    return health.advantage_room(epochs), int((weights > 0).sum())
 
 
 @pytest.mark.parametrize("epochs", [1, 4])
@@ -233,9 +233,11 @@ def test_only_advantages_that_are_divided_by_a_deviation_have_a_bound(group, epo
     centred = rewards - rewards.mean(1, keepdim=True)
     for correction in (0, 1):
         standard = centred / (rewards.std(1, keepdim=True, correction=correction) + 1e-4)
-        assert room_of(standard, epochs)[0] == (group, math.inf)
+        assert standard.max() ** 2 < room_of(standard, epochs)[0].group == group
+        assert room_of(standard, epochs, padded=False)[0] == (group, math.inf)
     assert room_of(standard[:, : group // 2], epochs)[0].group == math.inf, "the step saw only a part of each group"
     assert room_of(centred, epochs)[0] == (math.inf, math.inf)
-    room, tokens = room_of(centred / centred.std(correction=0), epochs)
+    assert room_of(centred / centred.std(), epochs)[0].group == math.inf
+    room, tokens = room_of(centred / centred.std(correction=0), epochs, padded=False)
     assert room == (math.inf, tokens)
     assert room_of(0 * centred, epochs)[0] == (None, None)

@@ -36,10 +36,11 @@ def token_sums(tokens: FlatTokens) -> Tensor:
     # rho - 1 and 1/rho - 1, so that the variances lose no digits when rho is close to 1.
     excess, inverse = log_rho.expm1(), (-log_rho).expm1()
     objective, size = weights * advantage, advantage.abs()
+    finite_size = size.nan_to_num(0, 0)
     sums = [
         total(scored, -trainer, (tokens.now - tokens.old).abs() > math.log(EXTREME_RATIO)),
         total(tokens.with_old, ~scored),
-        total(tokens.with_advantage, ~(size <= EXTREME_ADVANTAGE), size.nan_to_num(0, 0), size.nan_to_num(0, 0) ** 2),
+        total(tokens.with_advantage, ~(size <= EXTREME_ADVANTAGE), finite_size, finite_size.square()),
         total(compared, excess, excess.square()),
         total(compared & (trainer < math.log(RARE_PROBABILITY)), excess, excess.square()),
         total(compared & advantage.isfinite(), weights, objective, inverse, objective * inverse),
