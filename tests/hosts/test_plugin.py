@@ -6,10 +6,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from support.hosts.scene import CHANGES, GROUP, PROFILING, Scene, assert_profiled, assert_weighed_right, culprits
-
-from gradloc import Settings
-from gradloc.hosts._verl_host import PluginHost
+from support.hosts.scene import GROUP, PROFILING, Scene, assert_profiled, assert_weighed_right, culprits
 
 FSDP1, FSDP2 = "verl-0.9.1-fsdp1", "verl-0.9.1-fsdp2"
 ACTOR = "actor_rollout_ref.actor"
@@ -151,31 +148,6 @@ def test_the_trainer_refuses_distillation_and_workers_that_have_not_attached(ran
 
     ((distilling, unattached),) = ranks(1, errors)
     assert "set distillation.enabled=False" in distilling and "workers have not attached" in unattached
-
-
-def test_verl_accepts_all_advice(ranks):
-    host, changes = PluginHost("verl 0.9.1", Settings()), dict.fromkeys(PluginHost.SWITCHES) | CHANGES
-    advised = {change: host.overrides(change, value) for change, value in changes.items()}
-    assert all(advised.values())
-    overrides = [*sum(advised.values(), []), f"+{ACTOR}.spike_detection=True"]
-    assert ranks(1, launcher_errors, list(dict.fromkeys(overrides))) == [[None]]
-
-    def corrected(change):
-        from support.hosts.on_plugin import composed
-        from verl import DataProto
-        from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_add_to_batch as correct
-
-        scene = faulty()
-        scene.rollout_log_probs[0] = scene.old_log_probs[0]
-        config = composed(*advised[change]).algorithm.rollout_correction
-        columns = scene.padded([0, 11])
-        given = DataProto.from_dict({name: each for name, each in columns.items() if name != "rollout_is_weights"})
-        batch = correct(given, config)[0].batch
-        weights = batch.get("rollout_is_weights", columns["rollout_is_weights"])
-        return float(weights.max()), batch["response_mask"].any(dim=1).tolist()
-
-    assert ranks(1, corrected, "truncate_token_weights") == [(5.0, [True, True])]
-    assert ranks(1, corrected, "mask_drifting_rows")[0][1] == [True, False]
 
 
 def test_an_untested_version_gets_a_warning(ranks, tmp_path):

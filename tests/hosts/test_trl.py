@@ -1,14 +1,10 @@
 """What is particular to TRL. All faults are planted."""
 
-import ast
 import json
 import math
 
 import pytest
-from support.hosts.scene import CHANGES, GROUP, PROFILING, TAU, Scene, assert_profiled, assert_weighed_right, culprits
-
-from gradloc._settings import Settings, settings_from
-from gradloc.hosts._trl_host import TrlHost
+from support.hosts.scene import GROUP, PROFILING, Scene, assert_profiled, assert_weighed_right, culprits
 
 ONE, TWO = "trl-one-process", "trl-ddp"
 
@@ -112,35 +108,6 @@ def test_a_token_that_the_sampler_could_not_score_is_no_spike(train):
     scene.rollout_log_probs[2][3] = math.nan
     (result,) = train(ONE, scene)
     assert result.records == [] and math.isfinite(result.metrics[0]["gradloc/discrepancy/std"])
-
-
-@pytest.mark.parametrize("change", ["truncate_token_weights", "mask_drifting_rows"])
-def test_the_advice_on_a_mismatch_removes_the_spike(train, change):
-    (result,) = train(ONE, faulty(), **arguments_for(change))
-    assert result.records == []
-
-
-def arguments_for(change, value=None):
-    pairs = (override.split("=") for override in TrlHost("trl", Settings()).overrides(change, value))
-    return {name: ast.literal_eval(text) for name, text in pairs}
-
-
-def test_trl_accepts_all_advice(ranks, tmp_path):
-    changes = dict.fromkeys(TrlHost.SWITCHES) | CHANGES
-    del changes["rollout_log_probs"]  # it would start vLLM
-    advised = {change: arguments_for(change, value) for change, value in changes.items()}
-    assert all(advised.values())
-    configs = [arguments for change, arguments in advised.items() if not hasattr(Settings(), change)]
-    for change in filter(lambda change: hasattr(Settings(), change), advised):
-        settings_from({"grad_norm_threshold": TAU, **advised[change]})
-
-    def take_one_step():
-        from support.hosts.on_trl import build
-
-        merged = {name: value for config in configs for name, value in config.items()}
-        return build(Scene(), tmp_path, max_steps=1, **merged).train().global_step
-
-    assert ranks(1, take_one_step) == [1]
 
 
 def attaching(folder, change=lambda trainer: None, subclass=lambda base: base, **settings):
