@@ -1,12 +1,52 @@
-"""Warnings that are given once, however often and on however many ranks their cause recurs."""
+"""Warnings that reach the console, and are given once however often and on however many ranks their cause recurs."""
 
 import logging
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from gradloc._text import printable
 
-logger = logging.getLogger("gradloc")
+_configured = logging.getLogger("gradloc")
+# Nothing logs here. If this logger is disabled too, dictConfig has disabled them all, and no user has muted GradLoc.
+_bystander = _configured.getChild("bystander")
+
+
+class _Logger(logging.Logger):
+    """Logs as the logger `gradloc`, and obeys what is set on that. The root logger cannot silence its warnings.
+
+    Importing vLLM's server sets the root logger and its handlers to ERROR, at a time that GradLoc does not choose. So
+    the handlers are looked at for each record, and no configuration is changed.
+    """
+
+    def isEnabledFor(self, level: int) -> bool:
+        if level <= self.manager.disable or (_configured.disabled and not _bystander.disabled):
+            return False
+        return level >= (_configured.level or min(self.root.level, logging.WARNING))
+
+    def handle(self, record: logging.LogRecord) -> None:
+        if not _configured.filter(record):
+            return
+        handlers = [*_configured.handlers, *(self.root.handlers if _configured.propagate else ())]
+        took = [handler for handler in handlers if record.levelno >= handler.level and handler.handle(record)]
+        for_console = not _configured.handlers and record.levelno >= (_configured.level or logging.WARNING)
+        if for_console and not any(map(_writes_to_console, took)):
+            logging.StreamHandler(sys.stderr).handle(record)
+
+    def __reduce__(self) -> str:
+        """Ray pickles the globals of an actor's methods."""
+        return "logger"
+
+
+def _writes_to_console(handler: logging.Handler) -> bool:
+    rich_console = getattr(handler, "console", None)
+    stream = getattr(handler, "stream", None) or getattr(rich_console, "file", None)
+    with suppress(AttributeError, OSError, ValueError):  # It has no stream, or one without a file, or a closed one.
+        return stream is not None and (stream in (sys.stdout, sys.stderr) or stream.fileno() in (1, 2))
+    return False
+
+
+logger: logging.Logger = _Logger(_configured.name)
 
 
 class Log:
