@@ -1,6 +1,7 @@
 # make setup    create .venv with the CPU stack, and download the demo's model
 # make demo     plant a fault in a real GRPO run and find it   [OUT=dir] [TINY=1] [HOST=verl|trl|megatron]
 # make demo CASE=name   make a mistake in a run's set-up, and explain the run; CASE=list names them   [ARGS=overrides]
+# make check    lint, and run the tests that are not marked slow  [PYTEST_ARGS=...]
 # make test     run the tests, in both environments            [PYTEST_ARGS=...]
 # make test-hosts   run only those on TRL and verl 0.9.1       [PYTEST_ARGS=...]
 # make test-megatron   run only those on Megatron             [PYTEST_ARGS=...]
@@ -28,7 +29,7 @@ TORCH := $(shell grep '^torch==' constraints/cpu.txt)
 OLDEST_TRL := $(shell sed -n 's/.*"trl>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 SCRIPTS := .ci/run $(wildcard *.sh)
 
-.PHONY: setup demo bench study lint test test-main test-core test-launch test-rest test-hosts test-oldest-trl
+.PHONY: setup demo bench study lint check test test-main test-core test-launch test-rest test-hosts test-oldest-trl
 .PHONY: test-megatron test-megatron-patched test-megatron-plugin
 
 setup: $(VENV)/.installed $(VENV)/.downloaded
@@ -80,6 +81,9 @@ test-rest: PATHS := --ignore=tests/core --ignore=tests/launch
 test-main: PATHS :=
 test-main test-core test-launch test-rest: setup
 	$(BIN)/python -m pytest $(PATHS) $(PYTEST_ARGS)
+
+check: lint
+	$(BIN)/python -m pytest -m "not slow" $(PYTEST_ARGS)
 
 test-hosts: $(HOSTS_VENV)/.installed $(if $(filter tests% -k%,$(PYTEST_ARGS)),,test-oldest-trl)
 	$(HOSTS_VENV)/bin/python -m pytest -o testpaths=tests/hosts $(PYTEST_ARGS)
