@@ -100,7 +100,7 @@ def test_logs_and_records_say_what_is_known(train, tmp_path):
     assert line["gradloc/health/zero_variance_share"] == 0
     health = (tmp_path / "bisect_dump/health.jsonl").read_text().splitlines()
     assert [json.loads(each)["global_step"] for each in health] == [1, 2]
-    assert result.messages[0].startswith("GradLoc: attached to trl 1.20.0")
+    assert result.messages[0].startswith("GradLoc: attached to trl 1.21.0")
 
 
 def test_a_token_that_the_sampler_could_not_score_is_no_spike(train):
@@ -180,7 +180,7 @@ def test_switched_off_it_does_nothing(ranks, tmp_path):
     [
         ("1.9.2", "TRL 1.9.2 is too old, and its losses weigh tokens in another way: run `pip install 'trl>=1.10", 0),
         ("1.14.2", "GradLoc: attached to trl 1.14.2", 1),
-        ("1.100.0.dev0", "is untested, and its hooks may have moved. Tested: trl 1.10.0 to 1.20.0", 1),
+        ("1.100.0.dev0", "is untested, and its hooks may have moved. Tested: trl 1.10.0 to 1.21.0", 1),
     ],
 )
 def test_an_older_version_is_refused_and_a_newer_one_gets_a_warning(ranks, tmp_path, version, words, steps):

@@ -15,5 +15,5 @@ def test_the_tiny_demo_finds_what_it_planted(tmp_path):
     (culprit,) = record["culprits"]
     found = culprit | culprit["sample"] | {"global_step": record["global_step"]}
     assert planted == {name: found[name] for name in ("global_step", "index", "position", "token_id", "token_text")}
-    assert (record["host"], record["remedy"]["action"]) == ("trl 1.20.0", "dropped")
+    assert (record["host"], record["remedy"]["action"]) == ("trl 1.21.0", "dropped")
     assert (tmp_path / "report.html").exists()

@@ -11,7 +11,7 @@ from gradloc.hosts._trl_batch import LOSS_TYPES
 TAP = "_get_per_token_logps_and_entropies"
 # The tests run on both. Older versions weigh tokens in another way: luspo before 1.10.0, and dapo, cispo and vespo
 # before 1.9.1.
-OLDEST, NEWEST = "1.10.0", "1.20.0"
+OLDEST, NEWEST = "1.10.0", "1.21.0"
 
 
 def problems_with(trainer: Any) -> list[str]:

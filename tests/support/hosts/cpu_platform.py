@@ -49,4 +49,4 @@ class CpuPlatform(PlatformCUDA):
 set_platform(CpuPlatform())
 _init_utils._check_module_states_for_sync_module_states = lambda module_states: None  # gloo can broadcast these
 os.environ["VERL_ENGINE_DEVICE"] = "cuda"  # the key under which the FSDP engine is registered
-import_utils.is_trl_available = lambda: False  # wherever TRL is installed, verl imports a class that TRL 1.20 lacks
+import_utils.is_trl_available = lambda: False  # wherever TRL is installed, verl imports a class that TRL 1.21 lacks
