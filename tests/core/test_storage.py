@@ -90,6 +90,15 @@ def test_version_1_health_log_gets_a_conclusion(capsys):
     assert "6 of 9 optimizer steps were spikes" in conclusion["explanation"]
 
 
+def test_a_health_log_with_conclusions_opens(tmp_path, capsys):
+    sample = str(VERSION_1.with_name("health-1"))
+    assert main(["explain", sample, "--json"]) == 0
+    conclusion = json.loads(capsys.readouterr().out)
+    assert (conclusion["state"], conclusion["cause"]) == ("failed", "step_size")
+    assert main(["report", sample, "--output", str(tmp_path / "page.html")]) == 0
+    assert not capsys.readouterr().err
+
+
 def test_version_2_state_opens_whole():
     state, memory = loaded(VERSION_1.with_name("state-2"))
     for step in filter(None, state["trigger"]["steps"] + state["trigger"]["unexplained"]):
