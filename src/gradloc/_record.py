@@ -250,7 +250,7 @@ class RecordWithTexts(Record):
 
 @dataclass
 class Alert:
-    """A warning that was logged. `rule` is the run's cause, or `level_moved`."""
+    """A warning that was logged. `rule` is the run's cause, `level_moved` or `restored_rate`."""
 
     rule: str
     message: str

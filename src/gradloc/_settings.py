@@ -38,6 +38,7 @@ class Settings:
     layer_clip_decay: float | None = 0.95
     layer_clip_warmup_steps: int = 10
     layer_clip_published: bool = False
+    use_configured_lr: bool = False
 
     def __post_init__(self) -> None:
         problems = [
@@ -57,7 +58,7 @@ def detects_spikes(settings: Settings) -> bool:
 
 def is_active(settings: Settings) -> bool:
     """Whether the settings ask GradLoc for anything."""
-    return detects_spikes(settings) or settings.layer_clip or bool(settings.profile_every)
+    return detects_spikes(settings) or settings.layer_clip or settings.use_configured_lr or bool(settings.profile_every)
 
 
 def settings_from(values: Mapping[str, Any]) -> Settings:
@@ -117,4 +118,5 @@ _RULES: dict[str, _Rule] = {
     ),
     "layer_clip_warmup_steps": _count(1),
     "layer_clip_published": _FLAG,
+    "use_configured_lr": _FLAG,
 }

@@ -44,6 +44,7 @@ def test_apply_then_regenerate_gives_the_shipped_bytes(stock, checkout, tmp_path
 def test_the_released_patches_are_never_rewritten():
     digests = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in released_patches()}
     assert digests["0.1.0.patch"] == "766653211606657f75dc271f06030d00262e0f3b519e77b3395989ff706be5ac"
+    assert digests["0.1.0+9407527.patch"] == "0360eef573ccc5e98caff53fa60b10d6d550fb05a6d8f81047b1a8137277608a"
 
 
 @pytest.mark.parametrize("release", released_patches(), ids=lambda path: path.stem)

@@ -1,10 +1,10 @@
 """Advice: the first of a cause's options that is not in force yet, in the host's own settings."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from gradloc._diagnose.rate import LearningRate
 from gradloc._record import Advice
 from gradloc._settings import Settings
 
@@ -29,22 +29,14 @@ class Host:
     PRESETS: ClassVar[Mapping[str, str]] = {}
     """The launcher's preset that makes the same change."""
     NO_ROUTING_REPLAY: ClassVar[str] = "This host has no setting for it."
+    NEW_RATE_AFTER_RESUME: ClassVar[str] = "set the new one after you have loaded the optimizer and its scheduler"
+    """How to keep a checkpoint from bringing its learning rate back, where the overrides do not see to that."""
 
     def __init__(self, name: str, settings: Settings, tokenizer: Any = None) -> None:
         self.name, self.settings, self.tokenizer = name, settings, tokenizer
         self.config: dict[str, Any] = {}
         """The values in force, by key, as far as they are known."""
-        self.optimizer: Any = None
-        self.warm_up: float | None = None
-        """While a schedule raises the learning rate, the part of the configured one that it has reached; else 1."""
-        self._rate = math.inf
-
-    def note_rate(self) -> None:
-        """Call it before each optimizer step."""
-        rate = max((float(group["lr"]) for group in getattr(self.optimizer, "param_groups", ())), default=0)
-        if rate != self._rate and (configured := self.number("learning_rate")):
-            self.warm_up = rate / configured if self._rate < rate < configured else 1.0
-        self._rate = rate
+        self.rate = LearningRate()
 
     @property
     def skips_nonfinite_steps(self) -> bool:
@@ -66,6 +58,8 @@ class Host:
             current = getattr(self.settings, change)
             remedied = change == "on_spike" and current != "report"  # every remedy keeps a spike from the weights
             return None if current == value or remedied else [self.spell(self.own_key(change), value)]
+        if change == "learning_rate" and self.rate.over_configured != 1:  # the configured one is not in force
+            return [self.spell(self.NUMBERS[change], value)]
         wanted = {self.NUMBERS[change]: value} if change in self.NUMBERS and value is not None else {}
         wanted |= self.SWITCHES.get(change, {})
         missing = [self.spell(key, each) for key, each in wanted.items() if self.config.get(key, _UNKNOWN) != each]

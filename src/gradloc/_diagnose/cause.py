@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from gradloc._diagnose.advice import Host, Option
+from gradloc._diagnose.wording import number
 
 
 @dataclass(frozen=True)
@@ -22,3 +23,15 @@ def lower(host: Host, name: str, factor: float, text: str) -> Option:
     """Divide one of the host's numbers. Where its value is not known, the text has to do."""
     value = host.number(name)
     return Option(text, name, float(f"{value / factor:.2g}")) if value else Option(text)
+
+
+def lower_rate(host: Host, factor: float, text: str) -> Option:
+    """Divide the learning rate that is in force, in a way that also holds when the run is resumed."""
+    setting, rate = host.number("learning_rate"), host.rate
+    if rate.over_configured != 1 and rate.peak:
+        text += f" The rate in force is the checkpoint's, {number(rate.peak)}, and not the configured one."
+    if host.NEW_RATE_AFTER_RESUME and not host.settings.use_configured_lr:
+        text += f" A checkpoint brings its old rate back, so if you resume, {host.NEW_RATE_AFTER_RESUME}."
+    if not setting or rate.ignores(setting):
+        return Option(text)
+    return Option(text, "learning_rate", min(float(f"{setting * rate.over_configured / factor:.2g}"), setting))

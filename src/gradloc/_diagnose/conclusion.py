@@ -27,7 +27,8 @@ _SERIES = (
         "health/reward",
         "health/response_length",
     ),
-    *("health/advantage_size", "health/zero_variance_share", "health/nonfinite_old_log_probs", run_causes.WARM_UP),
+    *("health/advantage_size", "health/zero_variance_share", "health/nonfinite_old_log_probs"),
+    *(run_causes.WARM_UP, run_causes.PEAK_RATE),
 )
 # A spike with one of these causes speaks for the whole run. Others have to recur.
 _LASTING_CAUSES = ("padding", "one_rank")

@@ -29,6 +29,10 @@ class History:
         if value > 0 and len(first) < _BASELINE_STEPS:
             first.append(value)
 
+    def forget(self, name: str) -> None:
+        for series in (self._latest, self._first, self._steps):
+            series.pop(name, None)
+
     def last(self, name: str, steps: int) -> list[float]:
         """The last `steps` values, or none until there are that many."""
         values = self._latest.get(name, [])

@@ -18,7 +18,7 @@ from gradloc._diagnose.wording import number, percent, term_share, where_it_lies
 
 ENTROPY, FLAT = "health/entropy", "health/zero_variance_share"
 MEASURED, ESTIMATED = "move/measured", "move/estimated"
-WARM_UP = "update/warm_up"
+WARM_UP, PEAK_RATE = "update/warm_up", "update/peak_rate"
 # A cold start is a run's first steps without a signal. Beyond this many it is a fault.
 COLD_START = 30
 # Healthy runs of the tiny model show a two- or threefold rise.
@@ -151,6 +151,9 @@ def entropy_bonus(run: Run) -> Finding:
 
 def note_moves(history: History, metrics: Mapping[str, float | None], updates: int, step: int, previous: int) -> None:
     """Add the KL divergence by which a batch's updates moved the policy: as measured, and as estimated a step later."""
+    if len(set(history.recent(PEAK_RATE, 2))) > 1:  # the moves at another rate say nothing of this one
+        history.forget(MEASURED)
+        history.forget(ESTIMATED)
     if (shift := metrics.get("update/policy_shift")) is not None:
         # The last update is not in the shift, and the passes' own difference is.
         before = metrics.get("pipeline/pass_gap")

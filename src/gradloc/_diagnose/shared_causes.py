@@ -3,7 +3,7 @@
 import math
 
 from gradloc._diagnose.advice import Host, Option
-from gradloc._diagnose.cause import Cause, lower
+from gradloc._diagnose.cause import Cause, lower, lower_rate
 from gradloc._diagnose.wording import number, percent
 
 
@@ -53,6 +53,6 @@ def step_size(measured: str, divergence: float, host: Host, warm_up: float | Non
     factor, reason = min(max(math.sqrt(divergence / 0.01), _LEAST_CUT), _MOST_CUT), ""
     if warm_up and _LEAST_CUT / warm_up > factor:
         factor, reason = _LEAST_CUT / warm_up, f" This showed when its warm-up had reached {percent(warm_up)}."
-    smaller = lower(host, "learning_rate", factor, f"Lower the learning rate about {factor:.0f}-fold.{reason}")
+    smaller = lower_rate(host, factor, f"Lower the learning rate about {factor:.0f}-fold.{reason}")
     explanation = f"{measured} {number(divergence)} nats a token. Healthy runs stay under about {TOO_FAR}."
     return Cause("step_size", explanation, (smaller,))

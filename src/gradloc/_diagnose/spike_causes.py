@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from gradloc._diagnose.advice import Host, Option
-from gradloc._diagnose.cause import DROP, LAYER_CLIP, Cause, lower
+from gradloc._diagnose.cause import DROP, LAYER_CLIP, Cause, lower, lower_rate
 from gradloc._diagnose.evidence import DEAD_EMBEDDING, Evidence, Observed
 from gradloc._diagnose.nonfinite import nonfinite_cause
 from gradloc._diagnose.routing import behind_disagreement
@@ -178,7 +178,7 @@ def _ratio_explosion(case: Case) -> Cause | None:
         return None
     options = (
         Option("Close the clip range and the dual clip.", "close_clip"),
-        lower(case.host, "learning_rate", 2, "The clip is closed, so this loss does not use it. Take smaller steps."),
+        lower_rate(case.host, 2, "The clip is closed, so this loss does not use it. Take smaller steps."),
     )
     return Cause("ratio_explosion", f"Its policy ratio is {case.size}, and no clip caught it.", options)
 
@@ -191,7 +191,7 @@ def moved_too_far(evidence: Evidence, host: Host) -> Cause | None:
     if not evidence.policy_kl > 1.5 * TOO_FAR:  # one batch varies more than a run does
         return None
     words = "Since this batch was sampled, the policy has moved by a KL divergence of"
-    return step_size(words, evidence.policy_kl, host, host.warm_up)
+    return step_size(words, evidence.policy_kl, host, host.rate.warm_up)
 
 
 def _unsampled(case: Case) -> Cause | None:

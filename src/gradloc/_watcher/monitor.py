@@ -22,7 +22,7 @@ from gradloc._diagnose.advice import Host
 from gradloc._diagnose.conclusion import sentence
 from gradloc._log import Log, logger
 from gradloc._probe.collectives import Collectives, RankFailed
-from gradloc._record import FORMAT_VERSION, Conclusion, HealthLine, OfOneStep, OptimizerStep
+from gradloc._record import FORMAT_VERSION, Alert, Conclusion, HealthLine, OfOneStep, OptimizerStep
 from gradloc._settings import detects_spikes, is_active
 from gradloc._storage import DumpFolder, now, read_state, write_state
 from gradloc._version import __version__
@@ -139,7 +139,7 @@ class Monitor:
             self._close_batch({})
         state.global_step = global_step
         with self._log.surviving("could not read the learning rate"):
-            self._host.note_rate()
+            self._follow_rate()
         recorded = self._take_recorded(epoch)
         self._trained = recorded if self._settings.step_size_pass and not self._batch.steps else []
 
@@ -189,6 +189,7 @@ class Monitor:
                 write_state(folder, self.state.state_dict())
 
     def load(self, folder: str | os.PathLike[str]) -> None:
+        self._host.rate.note_resume()
         try:
             with self._ranks.together():
                 state = RunState(self._host, self._backend.layout.layers)
@@ -198,6 +199,15 @@ class Monitor:
             self.state = state
         except RankFailed as failure:
             self._log.once_for_all(f"could not read its state in {folder}, and starts afresh", failure)
+
+    def _follow_rate(self) -> None:
+        asked = self._settings.use_configured_lr
+        news = self._host.rate.before_step(use_configured=asked)
+        if news and asked:
+            self._log.say(news)
+        elif news:
+            setting = self._host.spell(self._host.own_key("use_configured_lr"), True)
+            self._batch.alerts.append(Alert("restored_rate", f"{news} To use it, resume with GradLoc's {setting}"))
 
     def _take_recorded(self, epoch: int) -> list[RecordedPass]:
         """This step's passes, without those that never had a backward pass. Rows are counted within an epoch."""
@@ -300,7 +310,7 @@ class Monitor:
             return {}
         state = self.state
         batch.extra |= {"spikes_total": float(state.spikes), "norm_rise": state.trigger.rise()}
-        batch.extra["update/warm_up"] = self._host.warm_up
+        batch.extra |= {"update/warm_up": self._host.rate.warm_up, "update/peak_rate": self._host.rate.peak}
         line = HealthLine(
             format_version=FORMAT_VERSION,
             time=now(),

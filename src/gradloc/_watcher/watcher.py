@@ -36,6 +36,11 @@ class Watcher:
         sequence_group: "dist.ProcessGroup | None" = None,
         host: str = "custom",
     ) -> None:
+        if settings.use_configured_lr:
+            raise ValueError(
+                "use_configured_lr is for verl and TRL, since a Watcher does not have your optimizer. Leave it out, "
+                "and set the learning rate after you have loaded the optimizer and its scheduler."
+            )
         self._monitor = Monitor(TorchBackend(model, sequence_group), Host(host, settings, tokenizer))
 
     def record(self, forward: Callable[[], T], batch: MicroBatch) -> T:

@@ -39,7 +39,6 @@ class MegatronWatch:
 
     def __init__(self, chunks: Sequence[nn.Module], optimizer: Any, host: Host) -> None:
         _startup.refuse(list(_problems(chunks, optimizer)))
-        host.optimizer = optimizer
         self._backend, self._settings = MegatronBackend(chunks, optimizer), host.settings
         self._scaler, self._clip = _Scaler(optimizer), optimizers_in(optimizer)[0].config.clip_grad or None
         self.monitor, self.rank = Monitor(self._backend, host), self._backend.topology.rank

@@ -36,6 +36,7 @@ class TrlHost(Host):
         "sample_untruncated": {"top_p": 1.0, "top_k": 0, "min_p": None},
         "bfloat16": {"bf16": True, "fp16": False},
     }
+    NEW_RATE_AFTER_RESUME = "also add use_configured_lr=True to the call to attach"
 
     def read(self, args: Any) -> None:
         """An argument that this version of TRL lacks counts as set, so that it is never proposed."""

@@ -15,9 +15,10 @@ from gradloc._watcher.monitor import Monitor, Outcome
 from gradloc.hosts import _startup
 from gradloc.hosts._loggers import News
 from gradloc.hosts._verl_batch import Layout
-from gradloc.hosts._verl_host import PluginHost, StepNumbers
+from gradloc.hosts._verl_host import PluginHost
 from gradloc.hosts._verl_loggers import as_name
 from gradloc.hosts._verl_settings import CONFIG_KEY, ROW_KEY, STEP_KEY
+from gradloc.hosts._verl_steps import StepNumbers
 from gradloc.hosts._wrapping import wrap
 
 _TESTED = ("0.9.1",)

@@ -8,6 +8,7 @@ from torch import Tensor
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
 from gradloc._backends.torch_backend import TorchBackend
+from gradloc._diagnose.rate import LearningRate
 from gradloc._watcher.monitor import Monitor, Outcome
 from gradloc.hosts._verl_batch import Layout, describe
 from gradloc.hosts._verl_engine import EngineHooks
@@ -25,7 +26,7 @@ class FsdpEngineHooks(EngineHooks):
 
     def _attach(self) -> Monitor:
         engine = self._engine
-        self._host.read_actor(self._config, engine.optimizer)
+        self._host.read_actor(self._config, LearningRate(engine.optimizer, engine.lr_scheduler))
         return Monitor(TorchBackend(engine.module, engine.ulysses_parallel_group), self._host)
 
     def _finish_step(self, epoch: int) -> Outcome:

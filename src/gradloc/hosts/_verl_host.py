@@ -1,14 +1,10 @@
-"""verl's words for GradLoc's advice, the values in force, and the number of the global step."""
+"""verl's words for GradLoc's advice, and the values in force."""
 
 import json
-import os
-import re
-from pathlib import Path
 from typing import Any
 
 from gradloc._diagnose.advice import Host
-from gradloc._log import Log
-from gradloc._watcher.monitor import Monitor
+from gradloc._diagnose.rate import LearningRate
 from gradloc.hosts._verl_settings import KEYS
 
 _ACTOR, _ROLLOUT, _CORRECTION = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "algorithm.rollout_correction"
@@ -56,6 +52,7 @@ class VerlHost(Host):
     }
     PRESETS = {"truncate_token_weights": "tis", "mask_drifting_rows": "seqclip", "layer_clip": "layerclip"}
     NO_ROUTING_REPLAY = "verl has that on Megatron, and not on FSDP."
+    NEW_RATE_AFTER_RESUME = ""
     REPLAY_MODE = f"{_ACTOR}.router_replay.mode"
 
     @classmethod
@@ -75,12 +72,12 @@ class VerlHost(Host):
     def skips_nonfinite_steps(self) -> bool:
         return self.config.get(_STRATEGY) != "megatron"
 
-    def read_actor(self, actor_config: Any, optimizer: Any) -> None:
-        """What a worker knows by itself. A scheduler keeps the configured rate as `initial_lr`."""
+    def read_actor(self, actor_config: Any, rate: LearningRate) -> None:
+        """What a worker knows by itself."""
         self.config |= self.values_in(actor_config, f"{_ACTOR}.")
-        self.optimizer = optimizer
-        for group in getattr(optimizer, "param_groups", [])[:1]:
-            self.config[self.NUMBERS["learning_rate"]] = float(group.get("initial_lr", group["lr"]))
+        self.rate = rate
+        if rate.peak is not None:
+            self.config[self.NUMBERS["learning_rate"]] = rate.peak
 
     def read_driver(self, values: str | None, temperature: Any) -> None:
         """What comes with a batch: `values_in` of the whole config as JSON, and the temperature."""
@@ -90,6 +87,9 @@ class VerlHost(Host):
 
     def overrides(self, change: str, value: Any = None) -> list[str] | None:
         """Only Megatron replays routes; FSDP accepts the key and ignores it. R2 excludes the rollout's routes."""
+        if change == "learning_rate":
+            rate = super().overrides(change, value)
+            return rate and rate + (super().overrides("use_configured_lr", True) or [])
         megatron = self.config.get(_STRATEGY) == "megatron"
         if megatron and change == "bfloat16":
             return [self.spell(key, change) for key in _MEGATRON_TYPES if self.config.get(key) != change] or None
@@ -123,29 +123,3 @@ class PluginHost(VerlHost):
 
     def own_key(self, name: str) -> str:
         return f"++{super().own_key(name)}"  # Hydra needs that for a key that verl's own files do not declare
-
-
-class StepNumbers:
-    """verl's trainers send the step with each batch. A recipe with its own loop does not, so its updates are counted.
-
-    The count is the true step once a checkpoint's folder, `global_step_N`, has anchored it.
-    """
-
-    def __init__(self, monitor: Monitor, rank: int) -> None:
-        self._monitor, self._log, self._anchored = monitor, Log(rank), False
-
-    def note_checkpoint(self, folder: str | os.PathLike[str]) -> None:
-        """Call it before GradLoc's state is saved, and after it is loaded."""
-        for part in Path(folder).parts[-2:]:
-            if found := re.fullmatch(r"global_step_(\d+)", part):
-                self._monitor.state.global_step, self._anchored = int(found[1]), True
-
-    def next(self, sent: int | None) -> int:
-        counted = sent is None and not self._anchored
-        if counted and not self._monitor.step_is_counted:
-            self._log.say(
-                "this training loop sends no step number, so records count its updates. They take the true step "
-                "from the next checkpoint that is saved or loaded."
-            )
-        self._monitor.step_is_counted = counted
-        return self._monitor.state.global_step + 1 if sent is None else int(sent)

@@ -8,6 +8,7 @@ from verl.workers.engine.megatron import transformer_impl
 
 from gradloc._backends.megatron.state import replaced
 from gradloc._batch import MicroBatch
+from gradloc._diagnose.rate import LearningRate
 from gradloc._watcher.monitor import Monitor, Outcome
 from gradloc.hosts import _startup
 from gradloc.hosts._megatron import MegatronWatch
@@ -30,7 +31,7 @@ class MegatronEngineHooks(EngineHooks):
         wrap(self._engine, "forward_backward_batch", self._run_batch)
 
     def _attach(self) -> Monitor:
-        self._host.read_actor(self._config, None)
+        self._host.read_actor(self._config, LearningRate(self._engine.optimizer))
         self._watch = MegatronWatch(self._engine.module, self._engine.optimizer, self._host)
         return self._watch.monitor
 

@@ -13,6 +13,7 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from gradloc._backends.torch_backend import TorchBackend
+from gradloc._diagnose.rate import LearningRate
 from gradloc._log import Log
 from gradloc._settings import Settings, is_active, settings_from
 from gradloc._watcher.monitor import Monitor, Outcome
@@ -64,7 +65,7 @@ class _Hooks(TrainerCallback):
 
     def __init__(self, trainer: Any, settings: Settings) -> None:
         self._trainer, self._settings = trainer, settings
-        self._checkpoint: str | None = None
+        self._resumed: tuple[str, LearningRate] | None = None  # the checkpoint, and the rate from before its loading
         self._inputs: dict[str, Any] | None = None  # the micro-batch whose loss is being computed
         self._taps = 0
         self._loggers = TrainerLoggers(trainer)
@@ -88,10 +89,9 @@ class _Hooks(TrainerCallback):
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         host = TrlHost(f"trl {trl.__version__}", self._settings, tokenizer)
         host.read(trainer.args)
-        host.optimizer = trainer.optimizer
+        (checkpoint, host.rate), self._resumed = self._resumed or (None, self._learning_rate()), None
         self._monitor = Monitor(TorchBackend(trainer.model_wrapped), host)
         self._outcome = None
-        checkpoint, self._checkpoint = self._checkpoint, None
         if checkpoint is not None:
             self._monitor.load(checkpoint)
 
@@ -182,5 +182,9 @@ class _Hooks(TrainerCallback):
         self._monitor.save(os.path.join(self._trainer._get_output_dir(trial=trial), name))
 
     def _note_checkpoint(self, load: Callable[..., None], checkpoint: str | None) -> None:
+        self._resumed = None if checkpoint is None else (checkpoint, self._learning_rate())
         load(checkpoint)
-        self._checkpoint = checkpoint
+
+    def _learning_rate(self) -> LearningRate:
+        scheduler = self._trainer.lr_scheduler
+        return LearningRate(self._trainer.optimizer, getattr(scheduler, "scheduler", scheduler))  # accelerate wraps it

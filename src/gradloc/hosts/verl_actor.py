@@ -6,6 +6,8 @@ import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from pathlib import Path
+from shlex import quote
 from typing import Any
 
 import torch
@@ -13,13 +15,15 @@ from torch import Tensor
 from verl.trainer.ppo.core_algos import agg_loss
 from verl.utils.device import get_device_id
 from verl.utils.ulysses import get_ulysses_sequence_parallel_group
+from verl.workers.config import actor as patched
 
 from gradloc._backends.torch_backend import TorchBackend
 from gradloc._batch import MicroBatch
+from gradloc._diagnose.rate import LearningRate
 from gradloc._watcher.monitor import Monitor, Outcome
 from gradloc.hosts import _startup
 from gradloc.hosts._loggers import News
-from gradloc.hosts._verl_host import StepNumbers, VerlHost
+from gradloc.hosts._verl_host import VerlHost
 from gradloc.hosts._verl_loggers import as_value, driver_loggers
 from gradloc.hosts._verl_settings import (
     CONFIG_KEY,
@@ -31,10 +35,12 @@ from gradloc.hosts._verl_settings import (
     read_settings,
     sample_in,
 )
+from gradloc.hosts._verl_steps import StepNumbers
 
 __all__ = ["ActorHooks", "MegatronActorHooks", "TrainerHooks"]
 
 _HOST = "verl 0.7.0"
+_HOOKS = 2  # raise it, here and in the patch, when the patch calls these hooks differently
 _STOP_KEY = "gradloc/stop_message"
 # These losses ignore `loss_agg_mode`.
 _SEQUENCE_LOSSES = ("gspo", "sapo", "geo_mean")
@@ -48,6 +54,7 @@ class TrainerHooks:
     """On the driver."""
 
     def __init__(self, config: Any) -> None:
+        _check_patch()
         actor = config.actor_rollout_ref.actor
         read_settings(actor)
         problems = misplaced_sections(config)
@@ -79,6 +86,7 @@ class _Hooks:
     """What the hooks on both of verl's actors share."""
 
     def __init__(self, config: Any, host: VerlHost, monitor: Monitor, rank: int) -> None:
+        _check_patch()
         self._config, self._host, self._monitor = config, host, monitor
         self._steps = StepNumbers(monitor, rank)
         self._stop_message: str | None = None
@@ -97,7 +105,9 @@ class _Hooks:
         self._steps.note_checkpoint(folder)
         self._monitor.save(folder)
 
-    def load(self, folder: str | os.PathLike[str]) -> None:
+    def load(self, folder: str | os.PathLike[str], scheduler: Any = None) -> None:
+        """`scheduler` is the FSDP worker's, which its actor does not know."""
+        self._host.rate.scheduler = scheduler
         self._monitor.load(folder)
         self._steps.note_checkpoint(folder)
 
@@ -160,7 +170,7 @@ class ActorHooks(_Hooks):
         _check_hooks_are_reached(type(actor), "DataParallelPPOActor", "update_policy")
         self._actor, self._backend = actor, TorchBackend(actor.actor_module)
         host = VerlHost(_HOST, read_settings(actor.config))
-        host.read_actor(actor.config, actor.actor_optimizer)
+        host.read_actor(actor.config, LearningRate(actor.actor_optimizer))
         super().__init__(actor.config, host, Monitor(self._backend, host), self._backend.topology.rank)
         self._rows: deque[Sequence[int]] = deque()
         self._epoch = 0
@@ -212,7 +222,7 @@ class MegatronActorHooks(_Hooks):
         for method in ("make_minibatch_iterator", "forward_backward_batch", "update_policy"):
             _check_hooks_are_reached(type(actor), "MegatronPPOActor", method)
         host = VerlHost(_HOST, read_settings(actor.config))
-        host.read_actor(actor.config, None)
+        host.read_actor(actor.config, LearningRate(actor.actor_optimizer))
         self._watch = MegatronWatch(actor.actor_module, actor.actor_optimizer, host)
         super().__init__(actor.config, host, self._watch.monitor, self._watch.rank)
         self._rows_seen = 0
@@ -252,6 +262,12 @@ class MegatronActorHooks(_Hooks):
 def _log_probs_first(forward: Forward, inputs: dict[str, Any], options: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
     entropy, log_probs = forward(inputs, **options)
     return log_probs, entropy
+
+
+def _check_patch() -> None:
+    if getattr(patched, "GRADLOC_HOOKS", None) != _HOOKS:
+        root = Path(patched.__file__).parents[3]
+        _startup.refuse([f"another release of GradLoc patched this verl. Run: gradloc apply --repo {quote(str(root))}"])
 
 
 def _check_hooks_are_reached(actor_class: type, base: str, method: str) -> None:
