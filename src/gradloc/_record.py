@@ -10,6 +10,12 @@ from typing import Any
 FORMAT_VERSION = 1
 """Of spike records, profiles and the health log."""
 
+COUNTS = (
+    *("spikes", "ordinary", "nonfinite", "backed_off", "probes", "replay_passes", "sweep_passes", "culprits"),
+    *("dropped", "skipped", "stopped", "clipped_layers"),
+)
+"""The metrics, under `gradloc/`, that count what happened within one global step."""
+
 
 @dataclass(kw_only=True)
 class Versioned:

@@ -119,3 +119,72 @@ def test_with_the_ends_come_only_the_records_that_a_conclusion_needs(tmp_path, c
     health = [at(10 * step + 5, health_line(step, [0])) | {"conclusion": conclusion} for step in range(1, 10)]
     write_run(tmp_path, [at(10 * step, minimal(step)) for step in (1, 5, 8, 10)], health)
     assert [spike.record.global_step for spike in load(tmp_path, ends=(2, 2)).spikes] == needed
+
+
+def updates_of(steps, spiking, *, counting_on, start=0, total=0):
+    """Records and lines of a loop that closes each of `steps` after every update. `spiking` holds places in `steps`.
+
+    Unless it is `counting_on`, each update is mini-batch 0, as earlier releases wrote it.
+    """
+    records, health = [], []
+    for place, step in enumerate(steps):
+        spike, second = place in spiking, start + place // 3  # several updates may fall within a second
+        total += spike
+        own = {"mini_batch": steps[:place].count(step) * counting_on, "grad_norm": 400.0 + second if spike else 2.0}
+        metrics = {"gradloc/spikes": spike + 0.0, "gradloc/spikes_total": total, "gradloc/health/reward": place}
+        line = health_line(step, warning=f"Update {place}.") | {"metrics": metrics}
+        health.append(at(second, line | {"steps": [own | {"epoch": 0, "spike": spike}]}))
+        records += [at(second, full(step, **own))] * spike
+    return records, health
+
+
+@pytest.mark.parametrize("counting_on", [True, False], ids=["today", "earlier releases"])
+def test_several_updates_under_one_number_are_one_step(tmp_path, counting_on):
+    steps = [1] * 4 + [2] * 4 + [3] * 4 + [4] * 2
+    run = load(write_run(tmp_path, *updates_of(steps, {4, 5, 7, 10}, counting_on=counting_on)))
+    assert (run.rollbacks, run.unrecorded, len(run.warnings)) == ([], set(), 14)
+    assert [spike.record.update for spike in run.alarms] == [(2, 0, 0), (2, 0, 1), (2, 0, 3), (3, 0, 2)]
+    assert [len(line.steps) for line in run.health] == [4, 4, 4, 2]
+    assert run.health[1].metrics == {"gradloc/spikes": 3, "gradloc/spikes_total": 3, "gradloc/health/reward": 5.5}
+
+
+@pytest.mark.parametrize("counting_on", [True, False], ids=["today", "earlier releases"])
+@pytest.mark.parametrize("resumed_at", [2, 3])
+def test_such_a_run_can_still_be_rolled_back(tmp_path, counting_on, resumed_at):
+    first = updates_of([1, 1, 2, 2, 3, 3], {1, 4}, counting_on=counting_on)
+    steps = [2, 2, 3, 3][2 * (resumed_at - 2) :]
+    again = updates_of(steps, {len(steps) - 1}, counting_on=counting_on, start=100, total=1)
+    run = load(write_run(tmp_path, first[0] + again[0], first[1] + again[1]))
+    assert [[line.global_step for line in each.abandoned] for each in run.rollbacks] == [list(range(resumed_at, 4))]
+    marks = [(spike.record.update, spike.abandoned) for spike in run.spikes]
+    assert (marks, run.unrecorded) == ([((1, 0, 1), False), ((3, 0, 0), True), ((3, 0, 1), False)], set())
+
+
+@pytest.mark.parametrize("steps", [[1, 1], [1, 1, 2], [1, 2, 2, 3, 3], [1, 2, 3, 3, 3, 3]], ids=str)
+def test_a_step_that_was_taken_again_after_each_crash_is_a_rollback(tmp_path, steps):
+    run = load(write_run(tmp_path, *updates_of(steps, (), counting_on=False)))
+    assert len(run.rollbacks) == len(steps) - len(set(steps))
+
+
+def test_a_loop_that_closes_a_step_after_each_update_and_then_resumes(tmp_path):
+    from support.toy import Toy
+
+    toy = Toy(tmp_path, grad_norm_threshold=200, on_spike="report")
+
+    def update(step, weight=1):
+        toy.global_step = step - 1
+        toy.step(weight=weight)
+
+    update(1)
+    toy.watcher.save(tmp_path / "checkpoint")
+    for weight in (1e5, 1, 1e5, 1e5):
+        update(2, weight)
+    run = load(tmp_path)
+    assert [spike.file.name for spike in run.alarms] == [f"spike_step000002_epoch0_mini{n}.json" for n in (0, 2, 3)]
+    assert (run.rollbacks, [len(line.steps) for line in run.health]) == ([], [1, 4])
+
+    toy.watcher.load(tmp_path / "checkpoint")
+    for _ in range(4):
+        update(2)
+    run = load(tmp_path)
+    assert (len(run.rollbacks), [len(line.steps) for line in run.health], run.alarms) == (1, [1, 4], [])

@@ -5,12 +5,8 @@ from collections import Counter
 from statistics import fmean
 
 from gradloc._detect.health import Health
-from gradloc._record import Alert, OptimizerStep, Profile
+from gradloc._record import COUNTS, Alert, OptimizerStep, Profile
 
-_COUNTS = (
-    *("spikes", "ordinary", "nonfinite", "backed_off", "probes", "replay_passes", "sweep_passes", "culprits"),
-    *("dropped", "skipped", "stopped", "clipped_layers"),
-)
 _METRIC_FACETS = ("term", "advantage_sign", "data_source")
 
 
@@ -24,6 +20,8 @@ class BatchLog:
         self.extra: dict[str, float | None] = {}
         """Further metrics."""
         self.steps: list[OptimizerStep] = []
+        self.unmeasured = 0
+        """The optimizer steps that are not among `steps`. All of them were applied."""
         self.counts: Counter[str] = Counter()
         self.search_seconds = 0.0
         self.profile: Profile | None = None
@@ -31,7 +29,7 @@ class BatchLog:
 
     @property
     def applied(self) -> int:
-        return sum(step.action in ("none", "dropped") for step in self.steps)
+        return sum(step.action in ("none", "dropped") for step in self.steps) + self.unmeasured
 
     def add(self, step: OptimizerStep, tau: float) -> None:
         self.steps.append(step)
@@ -42,7 +40,7 @@ class BatchLog:
     def metrics(self) -> dict[str, float | None]:
         limits = [step.norm_threshold for step in self.steps if step.norm_threshold is not None]
         values = {
-            **{name: float(self.counts[name]) for name in _COUNTS},
+            **{name: float(self.counts[name]) for name in COUNTS},
             **self.extra,
             "search_seconds": self.search_seconds,
             "grad_norm": fmean(step.grad_norm or 0 for step in self.steps),

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from gradloc._backends.base import Backend, Replay
 from gradloc._backends.recorded import RecordedPass
-from gradloc._backends.torch_backend import TorchBackend, TorchPass
+from gradloc._backends.torch_backend import TorchPass
 from gradloc._batch import MicroBatch
 from gradloc._detect.health import Health
 from gradloc._detect.trigger import Judgement, Limits
@@ -31,6 +32,7 @@ from gradloc._watcher.handler import UNJUDGED, StepHandler
 from gradloc._watcher.investigation import Investigator
 from gradloc._watcher.measurement import Measurement, PassSums, Scaler, measure_step, routine_overflow
 from gradloc._watcher.norm_check import NormCheck
+from gradloc._watcher.recorder import Recorder
 from gradloc._watcher.records import defined
 from gradloc._watcher.state import RunState
 
@@ -42,11 +44,12 @@ class Outcome:
     """What `Watcher.finish_step` found. It is the same on every rank.
 
     Attributes:
-        grad_norm: the gradient's norm before any remedy.
+        grad_norm: the gradient's norm before any remedy; NaN if the step was not measured.
         spike: whether that is a spike.
         apply: whether to clip and step. If not, the gradients are None.
         stop: whether to save a checkpoint and end the run.
         record: the spike's record on the node of rank 0, if one was written.
+        measured: False if GradLoc is off, or has failed in this step. The step then gets no remedy.
     """
 
     grad_norm: float
@@ -54,6 +57,10 @@ class Outcome:
     apply: bool = True
     stop: bool = False
     record: Path | None = None
+    measured: bool = True
+
+
+_UNMEASURED = Outcome(grad_norm=math.nan, measured=False)
 
 
 class Monitor:
@@ -74,9 +81,11 @@ class Monitor:
         self._norm_check, self._update_size = NormCheck(self._log), UpdateSize(backend)
         self._open_batch: BatchLog | None = None
         self._last_state = "too_early"
-        self._recorded: list[RecordedPass] = []
+        self._recorder = Recorder(backend)
+        self.guard = backend.guard
+        """A host describes its micro-batches under this, and runs the forward pass unrecorded if that fails."""
         self._trained: list[RecordedPass] = []  # kept for the optional pass after the update
-        self._rows_in_epoch: dict[int, int] = {}
+        self._steps_in_epoch = Counter[int]()  # under this global step, even if a loop closes it several times
         self._early: PassSums | None = None
 
     @property
@@ -86,37 +95,43 @@ class Monitor:
             self._open_batch = BatchLog(Health(self._backend.topology.data_size, self._backend.vocabulary))
         return self._open_batch
 
+    @property
+    def records(self) -> bool:
+        """Whether `record` would keep a pass that ran now."""
+        return self._active and torch.is_grad_enabled()
+
+    @property
+    def awaits_a_pass(self) -> bool:
+        """Whether nothing has been given to `record` since the last step."""
+        return self._active and not self._recorder.passes and self.guard.error is None
+
     def record(self, forward: Callable[[], T], batch: MicroBatch) -> T:
-        if not self._active or not torch.is_grad_enabled():
+        """`forward` runs exactly once, and only its own errors get out."""
+        if not self.records:
             return forward()
         self.state.time_budget.start()
-        latest = next((each for each in reversed(self._recorded) if each.had_backward), None)
-        if latest is not None and latest.was_discarded():
-            self._recorded = []
-        assert isinstance(self._backend, TorchBackend)
-        result, recorded = self._backend.record(forward, batch)
-        self._recorded.append(recorded)
-        return result
+        return self._recorder.record(forward, batch)
 
     def sum_early(self, epoch: int, scaler: Scaler | None) -> None:
         """For a host that waits for the device after each backward pass. Call it after the step's last `record`.
 
         The many small sums are then launched while the device is still busy with that pass, where they cost no time.
         """
+        recorder = self._recorder
 
         def launch() -> None:
-            if self._recorded:
-                self._early = self._pass_sums(list(self._recorded), epoch, scaler, first_of_batch=True)
+            if recorder.passes:
+                self._early = self._pass_sums(list(recorder.passes), epoch, scaler, first_of_batch=True)
                 self._early.launch()
 
-        if self._recorded and isinstance(last := self._recorded[-1], TorchPass):
+        if recorder.passes and isinstance(last := recorder.passes[-1], TorchPass):
             last.after_backward = launch
 
     def record_all(self, run: Callable[[], tuple[T, Sequence[RecordedPass]]]) -> T:
         """For a backend whose schedule runs all passes of a step at once."""
         self.state.time_budget.start()
         result, recorded = run()
-        self._recorded = list(recorded)
+        self._recorder.passes = list(recorded)
         return result
 
     def finish_step(
@@ -130,25 +145,28 @@ class Monitor:
     ) -> Outcome:
         """A host that spreads one batch of rollouts over several global steps says which is the `first_of_batch`."""
         if not self._active:
-            return Outcome(grad_norm=math.nan)
-        if not self._recorded:
-            raise RuntimeError("finish_step found no micro-batch. Run each forward pass through Watcher.record.")
+            return _UNMEASURED
         state = self.state
         if global_step != state.global_step:
             self._trained = []
             self._close_batch({})
+            self._steps_in_epoch.clear()
         state.global_step = global_step
         with self._log.surviving("could not read the learning rate"):
             self._follow_rate()
-        recorded = self._take_recorded(epoch)
-        self._trained = recorded if self._settings.step_size_pass and not self._batch.steps else []
+        recorded, self._trained = self._recorder.take(epoch), []
 
         own, early, self._early = self._pass_sums(recorded, epoch, scaler, first_of_batch), self._early, None
         batch, scaler, fresh = self._batch, own.scaler, own.fresh
         measured = self._measure(early if early == own else own)
+        self._steps_in_epoch[epoch] += 1
         if measured is None:
-            return Outcome(grad_norm=math.nan)
-        norm, mini_batch = measured.norm, sum(step.epoch == epoch for step in batch.steps)
+            batch.unmeasured += 1
+            self._update_size = UpdateSize(self._backend)  # some ranks have sampled this step's weights, and some not
+            return _UNMEASURED
+        if self._settings.step_size_pass and not batch.steps and not batch.unmeasured:
+            self._trained = recorded
+        norm, mini_batch = measured.norm, self._steps_in_epoch[epoch] - 1
         judgement = Judgement("quiet", Limits())
         if self._detects:
             judgement = Judgement("quiet" if math.isfinite(norm) else "spike", Limits())
@@ -190,6 +208,7 @@ class Monitor:
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         self._host.rate.note_resume()
+        self._steps_in_epoch.clear()
         try:
             with self._ranks.together():
                 state = RunState(self._host, self._backend.layout.layers)
@@ -208,16 +227,6 @@ class Monitor:
         elif news:
             setting = self._host.spell(self._host.own_key("use_configured_lr"), True)
             self._batch.alerts.append(Alert("restored_rate", f"{news} To use it, resume with GradLoc's {setting}"))
-
-    def _take_recorded(self, epoch: int) -> list[RecordedPass]:
-        """This step's passes, without those that never had a backward pass. Rows are counted within an epoch."""
-        recorded, self._recorded = [each for each in self._recorded if each.had_backward] or self._recorded, []
-        for each in recorded:
-            first = self._rows_in_epoch.get(epoch, 0)
-            self._rows_in_epoch[epoch] = first + len(each.rows)
-            if each.batch.rows is None:
-                each.rows = range(first, self._rows_in_epoch[epoch])
-        return recorded
 
     def _pass_sums(
         self, recorded: list[RecordedPass], epoch: int, scaler: Scaler | None, first_of_batch: bool
@@ -305,7 +314,8 @@ class Monitor:
             self._log.once_for_all("the step-size pass failed", failure)
 
     def _close_batch(self, host_metrics: Mapping[str, float]) -> dict[str, float]:
-        batch, self._open_batch, self._rows_in_epoch = self._open_batch, None, {}
+        batch, self._open_batch = self._open_batch, None
+        self._recorder.end_batch()
         if batch is None or not batch.steps:
             return {}
         state = self.state

@@ -27,7 +27,7 @@ from gradloc._record import (
     Versioned,
 )
 from gradloc._storage import ROWS_SUFFIX
-from gradloc._tools.report import attempts
+from gradloc._tools.report import attempts, joining
 from gradloc._tools.report.attempts import ORDINARY
 
 HEALTH_LOG = "health.jsonl"
@@ -101,6 +101,7 @@ class Run:
         spikes: every record, in training order, with those of abandoned attempts.
         health: the lines that stand, one for each step. `rollbacks` has the others.
         skipped: what could not be read, and why.
+        renumbered: the optimizer steps of lines that were joined into one.
     """
 
     folder: Path
@@ -109,6 +110,7 @@ class Run:
     skipped: list[str] = field(default_factory=list)
     rollbacks: list[attempts.Rollback] = field(default_factory=list)
     profile_files: list[Path] = field(default_factory=list)
+    renumbered: joining.Renumbered = field(default_factory=dict)
 
     @cached_property
     def profiles(self) -> list[Profiled]:
@@ -188,7 +190,8 @@ def load(path: str | os.PathLike[str], *, ends: tuple[int, int] | None = None) -
     run = Run(folder, profile_files=[folder / name for name in profiles])
     with _no_collection():
         if HEALTH_LOG in names:
-            run.health, run.rollbacks = attempts.split(_read_health(folder / HEALTH_LOG, run, ends))
+            lines, run.renumbered = joining.join(_read_health(folder / HEALTH_LOG, run, ends))
+            run.health, run.rollbacks = attempts.split(lines)
         records = [folder / name for name in sorted({*names} - {HEALTH_LOG, *profiles})]
         if ends and run.health:
             records = list(_bearing_on(run.health, records))
@@ -245,7 +248,9 @@ def _read_steps(files: list[Path], kind: type[_Step], run: Run) -> list[tuple[Pa
         except Unreadable as error:
             run.skipped.append(f"{file.name}: {error}")
     # A repeated step's file has a longer name than the first.
-    found.sort(key=lambda pair: (pair[1].update, pair[1].time or "", len(pair[0].name)))
+    found.sort(key=lambda pair: (pair[1].time or "", len(pair[0].name)))
+    joining.renumber([stored for _, stored in found], run.renumbered)
+    found.sort(key=lambda pair: pair[1].update)
     standing = {line.global_step: line for line in run.health} if found else {}
     undone = attempts.abandoned([stored for _, stored in found], standing, run.rollbacks)
     return [(*pair, flag) for pair, flag in zip(found, undone, strict=True)]
