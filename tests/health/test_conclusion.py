@@ -251,6 +251,16 @@ def test_the_advised_rate_lies_under_the_one_at_which_a_warm_up_did_harm(length)
     assert advised(lambda step: min(step / 5, 1)) == advised(lambda _: None) == (0.18, False)
 
 
+def test_moves_at_an_earlier_rate_do_not_lower_the_advice_again():
+    host = VerlHost("", Settings())
+    diagnosis, advised = RunDiagnosis(host), []
+    for first, rate, shift in ((1, 1.0, 1.0), (11, 0.1, 0.05)):
+        host.config[host.NUMBERS["learning_rate"]] = rate
+        steps = [(0.5, {"update/policy_shift": shift, "update/peak_rate": rate})] * 10
+        advised += [each.advice.overrides[:1] for each in conclusions(steps, diagnosis=diagnosis, first=first)]
+    assert advised[9] and all(each in (advised[9], []) for each in advised[10:]) and not advised[-1]
+
+
 def warming_up(shift, length, count):
     return [
         (0.5, {"update/policy_shift": shift(min(step / length, 1)), "update/warm_up": min(step / length, 1)})

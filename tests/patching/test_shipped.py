@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -66,6 +67,16 @@ def test_a_tree_that_a_release_patched_is_upgraded_without_a_flag(stock, release
         status, text = stock.apply(*arguments)
         assert status == 0 and "kept" not in text, text
         assert stock.snapshot(".gradloc") == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", released_patches()[-1:], ids=lambda path: path.stem)
+def test_a_tree_that_a_release_patched_refuses_to_start_until_it_is_upgraded(stock, release):
+    stock.commit()
+    stock.git("apply", release)
+    start = [sys.executable, "-c", "from gradloc.hosts.verl_actor import TrainerHooks; TrainerHooks(None)"]
+    done = subprocess.run(start, capture_output=True, text=True, timeout=300, cwd=stock.root)
+    assert f"Run: gradloc apply --repo {shlex.quote(str(stock.root))}" in done.stderr
 
 
 def test_the_patch_touches_only_what_wheel_and_checkout_share():

@@ -45,3 +45,11 @@ def test_ordinary_steps_and_abandoned_searches_put_no_run_at_risk(tmp_path, expl
     write_run(tmp_path, [*records, at(95, cut_short), at(200, ordinary(10))], health)
     assert explain(tmp_path, "--json")["state"] == "healthy"
     assert [spike.abandoned for spike in load(tmp_path).spikes] == [False] * 4 + [True, False]
+
+
+def test_verl_is_kept_from_resuming_where_every_checkpoint_is_bad(tmp_path, explain):
+    folder = dying_run(tmp_path)
+    for path in tmp_path.glob("global_step_*"):
+        path.rmdir()
+    (tmp_path / "global_step_36/actor").mkdir(parents=True)
+    assert explain(folder, "--json")["resume"]["overrides"] == ["trainer.resume_mode=disable"]

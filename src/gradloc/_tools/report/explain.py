@@ -13,7 +13,8 @@ from gradloc._diagnose.advice import Host
 from gradloc._diagnose.conclusion import RunDiagnosis, Symptom
 from gradloc._record import Advice, Conclusion, Record
 from gradloc._settings import Settings
-from gradloc._tools.report import command, overview, words
+from gradloc._tools.report import command, words
+from gradloc._tools.report.checkpoints import way_back
 from gradloc._tools.report.load import Run, Unreadable, load
 
 _STYLES = {"healthy": "bold green", "at_risk": "bold yellow", "failed": "bold red"}
@@ -36,10 +37,11 @@ def main(argv: Sequence[str]) -> int:
         command.complain(words.summary(run))
         return command.BAD_INPUT
     conclusion = conclusion_of(run)
+    resume = way_back(run.folder, conclusion).advice
     if arguments.json:
-        print(json.dumps(asdict(conclusion), indent=2))
+        print(json.dumps(asdict(conclusion) | {"resume": asdict(resume)}, indent=2))
     else:
-        print_conclusion(Console(), conclusion, overview.last_good_checkpoint(run, conclusion)[1])
+        print_conclusion(Console(), conclusion, resume)
     return 0
 
 
@@ -61,8 +63,8 @@ def conclusion_of(run: Run) -> Conclusion:
     )
 
 
-def print_conclusion(console: Console, conclusion: Conclusion, checkpoint: str = "") -> None:
-    """`checkpoint` is a sentence on where to go back to."""
+def print_conclusion(console: Console, conclusion: Conclusion, resume: Advice) -> None:
+    """`resume` says where to go back to, and how."""
     state = conclusion.state.replace("_", " ").capitalize()
     since = "" if conclusion.since_step is None else f", since step {conclusion.since_step}"
     console.print(Text(words.safe(f"{state}{since}"), _STYLES.get(conclusion.state, "bold")))
@@ -78,10 +80,15 @@ def print_conclusion(console: Console, conclusion: Conclusion, checkpoint: str =
         if value:
             table.add_row(label, Text(words.safe(value)))
     console.print(table)
-    if conclusion.advice.overrides:  # with no hard line breaks, so that it can be pasted
-        console.print(Text("\n  " + " ".join(words.paste(conclusion.advice)), "bold green"), soft_wrap=True)
-    if checkpoint:
-        console.print(Text("\n" + words.safe(checkpoint)), soft_wrap=True)
+    _print_overrides(console, conclusion.advice)
+    if resume.text:
+        console.print(Text("\n" + words.safe(resume.text)), soft_wrap=True)
+    _print_overrides(console, resume)
+
+
+def _print_overrides(console: Console, advice: Advice) -> None:
+    if advice.overrides:  # with no hard line breaks, so that it can be pasted
+        console.print(Text("\n  " + " ".join(words.paste(advice)), "bold green"), soft_wrap=True)
 
 
 def _diagnose(run: Run) -> Conclusion:

@@ -1,24 +1,12 @@
 """What is said of a run as a whole, beside its conclusion. The terminal and the page say the same."""
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 
-from gradloc._record import Conclusion
 from gradloc._tools.report import words
 from gradloc._tools.report.load import Run
 
-_CHECKPOINT = re.compile(r"(?:global_step_|checkpoint-)(\d+)")
 _MOST_ROLLBACKS = 3
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """A folder that the host saved after `step`."""
-
-    step: int
-    path: Path
 
 
 @dataclass(frozen=True)
@@ -34,28 +22,6 @@ class Repeated:
         if len(self.steps) == 1:
             return ""
         return f"(Given {len(self.steps):,} times, last at step {self.steps[-1]}.)"
-
-
-def checkpoints_in(*folders: Path) -> list[Checkpoint]:
-    """The earliest first."""
-    paths = [path for folder in folders for path in folder.glob("[gc]*[-_][0-9]*") if path.is_dir()]
-    found = [Checkpoint(int(match[1]), path) for path in paths if (match := _CHECKPOINT.fullmatch(path.name))]
-    return sorted(found, key=lambda checkpoint: checkpoint.step)
-
-
-def last_good_checkpoint(run: Run, conclusion: Conclusion) -> tuple[Checkpoint | None, str]:
-    """Where to go back to, and a sentence on it. A run that is not in trouble has neither."""
-    if conclusion.since_step is None:
-        return None, ""
-    good = conclusion.since_step - 1 if conclusion.last_good_step is None else conclusion.last_good_step
-    saved = checkpoints_in(run.folder.resolve().parent, run.folder.resolve())
-    if earlier := [checkpoint for checkpoint in saved if checkpoint.step <= good]:
-        return earlier[-1], f"The last good checkpoint is {earlier[-1].path}"
-    if saved:
-        return None, f"Every checkpoint here is from after the trouble began: the earliest is {saved[0].path.name}."
-    if conclusion.last_good_step is None:
-        return None, ""
-    return None, "No checkpoint (global_step_N or checkpoint-N) lies beside the folder of records."
 
 
 def warnings(run: Run) -> list[Repeated]:

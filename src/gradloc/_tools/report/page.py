@@ -18,6 +18,7 @@ from markupsafe import Markup
 from gradloc._record import Conclusion
 from gradloc._text import printable
 from gradloc._tools.report import command, compare, glossary, overview, patterns, payload, profiles, timeline, words
+from gradloc._tools.report.checkpoints import way_back
 from gradloc._tools.report.detail import Allowance, detail, linked_places
 from gradloc._tools.report.explain import conclusion_of
 from gradloc._tools.report.load import Run, Unreadable, load
@@ -105,7 +106,7 @@ def _render(subjects: Sequence[Subject], partings: Sequence[tuple[Subject, compa
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(words=words, patterns=patterns, glossary=glossary, overview=overview)
+    environment.globals.update(words=words, patterns=patterns, glossary=glossary, overview=overview, way_back=way_back)
     environment.filters["quoted"] = lambda path: shlex.quote(str(path))
     own = resources.files(__package__) / "templates"
     # Only plotly's script is needed. Its Python side, which would load numpy, is not.

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from gradloc._tools.report import command, overview, profiles, terminal, words
+from gradloc._tools.report import command, profiles, terminal, words
+from gradloc._tools.report.checkpoints import way_back
 from gradloc._tools.report.explain import conclusion_of, print_conclusion
 from gradloc._tools.report.load import Run, Spike, Unreadable, load
 from gradloc._tools.report.terminal_run import print_run
@@ -66,7 +67,7 @@ def _print_overview(run: Run, *, whole: bool) -> None:
         console.print(terminal.plain(words.summary(run)), soft_wrap=True)
         return
     conclusion = conclusion_of(run)
-    print_conclusion(console, conclusion, overview.last_good_checkpoint(run, conclusion)[1])
+    print_conclusion(console, conclusion, way_back(run.folder, conclusion).advice)
     print_run(console, run, conclusion, whole=whole)
     folder = shlex.quote(str(run.folder))
     hints = [f"One spike: gradloc show {folder} --step {spike.record.global_step}" for spike in run.alarms[:1]]

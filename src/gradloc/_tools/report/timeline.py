@@ -10,6 +10,7 @@ from typing import Any
 
 from gradloc._record import Conclusion, HealthLine, Record
 from gradloc._tools.report import glossary, overview, words
+from gradloc._tools.report.checkpoints import way_back
 from gradloc._tools.report.load import Run, Update
 
 # A longer curve is cut into stretches, and each keeps its lowest and highest point.
@@ -45,7 +46,7 @@ def timeline(run: Run, conclusion: Conclusion) -> dict[str, Any]:
     limits = _each_step(run.health, "norm_threshold")
     for record in () if run.health else (spike.record for spike in run.alarms):
         limits.add(record.global_step, record.norm_threshold)
-    checkpoint = overview.last_good_checkpoint(run, conclusion)[0]
+    checkpoint = way_back(run.folder, conclusion).checkpoint
     return {
         "metrics": metrics,
         "norm": norm,
