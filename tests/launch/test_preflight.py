@@ -12,6 +12,8 @@ from launch.launching import ACTOR, ROLLOUT, launch, script
 from gradloc._tools.demo.tiny_model import tiny_model
 
 ENGINE_LENGTH = f"+{ROLLOUT}.engine_kwargs.vllm.max_model_len"
+ENGINE_MODE = f"+{ROLLOUT}.engine_kwargs.vllm.logprobs_mode"
+RAW, COOL = f"{ROLLOUT}.logprobs_mode=raw_logprobs", f"{ROLLOUT}.temperature=0.7"
 
 
 @pytest.mark.parametrize(
@@ -21,7 +23,9 @@ ENGINE_LENGTH = f"+{ROLLOUT}.engine_kwargs.vllm.max_model_len"
         ["--train-files=rows.json", "--nodes=2", "--ray-address=head:6379", "--preset=tis,seqclip,gspo,layerclip"],
         ["--val-files=stock.parquet", "--preset=tis,published", f"{ROLLOUT}.top_p=0.9"],
         ["--val-files=mine.parquet", "custom_reward_function.path=reward.py"],
-        ["--preset=seqclip", f"{ROLLOUT}.top_p=0.9", f"{ROLLOUT}.logprobs_mode=raw_logprobs"],
+        ["--preset=seqclip", f"{ROLLOUT}.top_p=0.9", RAW],
+        ["--preset=seqclip", f"{ROLLOUT}.top_p=0.9", f"{ENGINE_MODE}=raw_logprobs"],
+        ["--preset=seqclip", f"{ROLLOUT}.top_k=20", COOL],
     ],
 )
 def test_a_sound_launch_has_no_problems(check, arguments):
@@ -56,7 +60,11 @@ def test_a_sound_launch_has_no_problems(check, arguments):
         (["--val-files=mine.parquet"], "no reward function for the data source 'my_sums': set"),
         (["--val-files=mine.json"], "no reward function for the data source 'my_sums': set"),
         (["--preset=seqclip", f"{ROLLOUT}.top_p=0.999"], f"set {ROLLOUT}.top_p=1,"),
-        (["--preset=seqclip", f"{ROLLOUT}.top_k=20"], f"set {ROLLOUT}.top_k=-1,"),
+        (["--preset=seqclip", f"{ROLLOUT}.top_p=0.9", RAW, f"{ENGINE_MODE}=processed_logprobs"], "top_p=1,"),
+        (["--preset=seqclip", COOL, RAW], f"set {ROLLOUT}.logprobs_mode=processed_logprobs,"),
+        (["--preset=seqclip", COOL, f"{ROLLOUT}.logprobs_mode=null"], "logprobs_mode=processed_logprobs,"),
+        (["--preset=seqclip", COOL, RAW, f"{ROLLOUT}.top_p=0.9"], f"processed_logprobs and {ROLLOUT}.top_p=1,"),
+        (["--preset=seqclip", f"{ENGINE_MODE}=raw_logits"], f"set {ENGINE_MODE[1:]}=processed_logprobs,"),
         (["--preset=tis", f"{ROLLOUT}.calculate_log_probs=False"], "calculate_log_probs=True"),
     ],
 )

@@ -26,8 +26,9 @@ Before Ray starts, these are checked, and each problem is given with its cure:
 the patch, the keys and the settings; the data's columns, size and reward, but
 not for a URL or a custom data set class; that the batch divides among the
 mini-batches and the ranks; the model, its context and the output folder; the
-packages; and that seqclip is not used with top-p or top-k. A note says how much
-disk the checkpoints will take, without a critic's.
+packages; that the installed vLLM has the options that it will get; and that
+under seqclip its log-probs can match the trainer's. Notes name the sampling keys
+that verl ignores, and the disk that checkpoints will take, without a critic's.
 """
 
 

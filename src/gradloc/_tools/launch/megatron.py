@@ -33,7 +33,7 @@ def peers(actor: Any) -> int:
 
 
 def problems(config: Any, gpus: int, gpus_name: str) -> Iterator[str]:
-    actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+    actor = config.actor_rollout_ref.actor
     sizes = actor.megatron
     tensor, stages, experts = sizes[_TENSOR], sizes[_PIPELINE], sizes[_EXPERT]
     yield from divides(peers(actor), "Megatron's tensor, pipeline and context sizes multiplied", gpus, gpus_name)
@@ -44,8 +44,6 @@ def problems(config: Any, gpus: int, gpus_name: str) -> Iterator[str]:
         yield f"a virtual pipeline needs a real one: raise actor.megatron.{_PIPELINE}, or set {_VIRTUAL}=null"
     if sizes[_CONTEXT] > 1 and not sizes.use_remove_padding:
         yield "context parallelism needs packed rows: set actor.megatron.use_remove_padding=True"
-    if actor.router_replay.mode == "R3" and not rollout.enable_rollout_routing_replay:
-        yield "R3 replays the rollout's routes: set actor_rollout_ref.rollout.enable_rollout_routing_replay=True"
     yield from _against_model(sizes, model.architecture(str(config.actor_rollout_ref.model.path), download=True))
 
 

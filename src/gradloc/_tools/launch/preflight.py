@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from gradloc._tools.launch import data, keys, model, outlook, shipped, sizes
+from gradloc._tools.launch import data, engine, keys, model, outlook, shipped, sizes
 from gradloc._tools.launch.overrides import CONFIGS, CONTEXT_KEYS, WORKER_PACKAGES
 from gradloc._tools.launch.rules import is_count
 from gradloc._tools.patching import PINNED_VERSION
@@ -26,7 +26,7 @@ _HOOKED = (
 # Each with whether it may be null.
 _NUMBERS = {
     **dict.fromkeys(CONTEXT_KEYS.values(), True),
-    "actor_rollout_ref.rollout.top_k": False,
+    "actor_rollout_ref.rollout.temperature": False,
     "actor_rollout_ref.rollout.top_p": False,
     "algorithm.rollout_correction.rollout_rs_threshold": True,
     "algorithm.rollout_correction.rollout_rs_threshold_lower": True,
@@ -35,7 +35,6 @@ _NUMBERS = {
     "trainer.save_freq": False,
     "trainer.total_training_steps": True,
 }
-_NARROW_BAND = 0.99  # A lower limit as near to 1 as seqclip's. A band that the user has widened is their choice.
 
 
 def check(verl: Path | None, arguments: Sequence[str], backend: str) -> tuple[list[str], list[str]]:
@@ -67,10 +66,10 @@ def check(verl: Path | None, arguments: Sequence[str], backend: str) -> tuple[li
         if problems := [*_other_backend(config, backend), *_not_numbers(config)]:
             return problems, notes
         problems, rows = data.inspect(config, verl)
-        checks = (_settings, _correction, _model, sizes.problems, _packages, _output)
+        checks = (_settings, engine.problems, _model, sizes.problems, _packages, _output)
         problems += [problem for check in checks for problem in check(config)]
         if not problems:
-            notes += [*_context(config), *outlook.notes(config, rows, _existing_output(config))]
+            notes += [*_context(config), *engine.notes(config), *outlook.notes(config, rows, _existing_output(config))]
         return problems, notes
     except (HydraException, OmegaConfBaseException) as error:
         return [_refused(error, verl, arguments, backend)], notes
@@ -166,21 +165,6 @@ def _settings(config: Any) -> Iterator[str]:
         yield "; ".join(line.strip() for line in str(error).splitlines()).replace(":;", ":")
 
 
-def _correction(config: Any) -> Iterator[str]:
-    correction, rollout = config.algorithm.rollout_correction, config.actor_rollout_ref.rollout
-    if (correction.rollout_is or correction.rollout_rs) and not rollout.calculate_log_probs:
-        yield "rollout correction does nothing without actor_rollout_ref.rollout.calculate_log_probs=True: set it"
-    # The engine reports a token's probability among those that top-p and top-k have left, and the trainer among all.
-    if correction.rollout_rs in ("geometric", "sequence") and rollout.logprobs_mode == "processed_logprobs":
-        lowest = correction.rollout_rs_threshold_lower or 1 / (correction.rollout_rs_threshold or float("inf"))
-        for name, cuts, off in (("top_p", rollout.top_p < 1, 1), ("top_k", rollout.top_k > 0, -1)):
-            if cuts and lowest >= _NARROW_BAND:
-                yield (
-                    f"{name}={rollout[name]} raises the rollout's probabilities above the trainer's, so seqclip would "
-                    f"mask sound rows: set actor_rollout_ref.rollout.{name}={off}, or go without seqclip"
-                )
-
-
 def _context_length(config: Any) -> int | None:
     from omegaconf import OmegaConf
 
@@ -197,9 +181,9 @@ def _model(config: Any) -> Iterator[str]:
         return
     if is_count(prompt) and prompt >= limit:
         yield f"the model takes {limit} tokens, so data.max_prompt_length={prompt} leaves none to respond: lower it"
-    engine = config.actor_rollout_ref.rollout.engine_kwargs.get("vllm") or {}
-    extended = engine.get("hf_overrides") or os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN")
-    if isinstance(length := engine.get("max_model_len"), int) and length > limit and not extended:
+    options = config.actor_rollout_ref.rollout.engine_kwargs.get("vllm") or {}
+    extended = options.get("hf_overrides") or os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN")
+    if isinstance(length := options.get("max_model_len"), int) and length > limit and not extended:
         yield f"the model takes {limit} tokens, so vLLM would refuse max_model_len={length}: leave that key out"
 
 
