@@ -43,7 +43,9 @@ class MicroBatch:
         rows: each row's index in the batch that this rank received. By default, rows are counted as they come.
         samples: for each row, JSON values that identify it in the data set.
         groups: for each row, an id that all responses to one prompt share, the same on every rank.
-        rewards: (rows,).
+        rewards: (rows,), as the advantages were computed from them; NaN where a row has none.
+        filler_rows: (rows,), true at rows that only fill the batch up to a size. Their `weights` are 0, and they count
+            as neither responses nor rewards.
         rollout_routes: (rows, length, layers, experts of a token), on any device. For a mixture of experts, those
             that the engine chose at each position of `input_ids`; all 0, or negative, where it reported none. `layers`
             counts either all layers or those that have experts.
@@ -61,6 +63,7 @@ class MicroBatch:
     samples: Sequence[Mapping[str, Any]] | None = None
     groups: Sequence[Hashable] | None = None
     rewards: Tensor | None = None
+    filler_rows: Tensor | None = None
     rollout_routes: Tensor | None = None
 
 

@@ -6,8 +6,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
+from gradloc._backends.guard import Guard
 from gradloc._backends.recorded import RecordedPass
 from gradloc._backends.shards import Shard, ShardLayout
 
@@ -86,6 +88,13 @@ class Backend(ABC):
     layout: ShardLayout
     """The pieces of the model that this rank owns, and the layers' global names."""
     vocabulary: int | None = None
+    guard: Guard
+    """Around all of GradLoc's work on the host's own passes."""
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device:
+        """Where the model computes during a step. A rank knows it even if it has recorded nothing."""
 
     def complete(self, passes: Sequence[RecordedPass], agree: Callable[[], None]) -> None:  # noqa: B027
         """Before a search, give every peer the outputs and cotangents. In a pipeline only the last stage has them."""

@@ -6,13 +6,15 @@ from contextlib import suppress
 
 import torch
 
+from gradloc._backends.devices import is_accelerator
+
 # An inference engine that shares the device keeps memory that torch's allocator reports as reusable, or does not see.
 _ENGINE_MARGIN = 4 << 30
 
 
 def device_room(device: torch.device, activations: int) -> float:
     """The bytes that are free now, beside a pass whose forward half keeps `activations` bytes."""
-    if device.type == "cpu":
+    if not is_accelerator(device):
         return host_room()
     module = torch.get_device_module(device)
     free = module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
@@ -38,16 +40,12 @@ def host_room() -> float:
 
 def host_fits(size: int, device: torch.device) -> bool:
     """The pinned allocator rounds each block up to a power of two, so it can take twice the size."""
-    return host_room() >= size * (2 if pins(device) else 1)
-
-
-def pins(device: torch.device) -> bool:
-    return device.type == "cuda"
+    return host_room() >= size * (2 if is_accelerator(device) else 1)
 
 
 def allocated(device: torch.device) -> int:
     """It reads the allocator's books, and does not wait for the device."""
-    if device.type == "cpu":
+    if not is_accelerator(device):
         return 0
     # `memory_allocated` gives the same, but first flattens and sorts all of the books.
     return int(torch.get_device_module(device).memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["current"])

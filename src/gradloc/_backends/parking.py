@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from gradloc._backends import memory
+from gradloc._backends import devices, memory
 from gradloc._backends.shards import Shard
 
 
@@ -68,8 +68,7 @@ def _address(tensor: Tensor) -> int:
 
 
 def _host_copy(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    room = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu", pin_memory=memory.pins(storage.device))
-    return room.untyped_storage().copy_(storage)
+    return devices.host_buffer((storage.nbytes(),), torch.uint8, storage.device).untyped_storage().copy_(storage)
 
 
 def _view(copy: torch.UntypedStorage, piece: Tensor) -> Tensor:

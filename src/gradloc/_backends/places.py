@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from gradloc._backends.devices import on_device
 from gradloc._batch import MicroBatch
 
 
@@ -16,9 +17,8 @@ def places_of(fed: Tensor, batch: MicroBatch, sequence_slice: int) -> Tensor:
     found = torch.full_like(fed, -1, dtype=torch.long)
     if not batch.input_ids.numel():
         return found
-    ids = batch.input_ids.to(device, non_blocking=device.type != "cpu")
-    mask = batch.attention_mask
-    real = (torch.ones_like(ids) if mask is None else mask.to(device, non_blocking=device.type != "cpu")).bool()
+    ids, mask = on_device(batch.input_ids, device), batch.attention_mask
+    real = (torch.ones_like(ids) if mask is None else on_device(mask, device)).bool()
     index, columns = torch.arange(ids.numel(), device=device).view_as(ids), torch.arange(length, device=device)
 
     def without_padding(index: Tensor, real: Tensor, columns: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """One micro-batch of the normal pass, as every backend keeps it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,9 @@ from torch import Tensor
 from gradloc._backends.routes import Routes
 from gradloc._batch import PER_TOKEN_EVIDENCE, MicroBatch
 
+UNGUARDED = nullcontext()
+"""In the place of a `Guard`, for GradLoc's own passes, whose errors end a search."""
+
 
 class RecordedPass:
     """A micro-batch with its outputs, and the loss's derivative with respect to each of them, their cotangents.
@@ -17,8 +21,8 @@ class RecordedPass:
     Its hooks sit on the tensors of one pass, and end with that pass's graph.
     """
 
-    def __init__(self, batch: MicroBatch) -> None:
-        self.batch = batch
+    def __init__(self, batch: MicroBatch, guard: AbstractContextManager[None] = UNGUARDED) -> None:
+        self.batch, self.guard = batch, guard
         self.device = batch.weights.device
         self.rows: Sequence[int] = range(len(batch.input_ids)) if batch.rows is None else batch.rows
         self.outputs: list[Tensor | None] = []
@@ -51,23 +55,30 @@ class RecordedPass:
 
     def keep(self, outputs: Sequence[Any]) -> None:
         """Keep the model's outputs, and hook them for their cotangents."""
-        _check(self.batch, outputs)
+        check_shapes(self.batch, outputs)
         self.outputs = [None if output is None else output.detach().clone() for output in outputs]
         self.cotangents = [None] * len(outputs)
         self.note_type(self.log_probs.dtype)
         for index, output in enumerate(outputs):
             if output is not None and output.requires_grad and not (index and _is_redundant(index, outputs)):
-                output.register_hook(partial(self._keep_cotangent, index))
+                self._on_gradient(output, partial(self._keep_cotangent, index))
 
     def keep_embedding(self, ids: Tensor, embedded: Tensor) -> None:
         """Keep the embedding's input, and hook its output, (rows, positions, hidden), for the signal."""
         self.note_type(embedded.dtype)
         self.fed_ids = ids.clone()
         if embedded.requires_grad:
-            embedded.register_hook(self._keep_signal)
+            self._on_gradient(embedded, self._keep_signal)
 
     def note_type(self, dtype: torch.dtype) -> None:
         self.computed_in = max(self.computed_in, dtype, key=lambda each: torch.finfo(each).eps)
+
+    def _on_gradient(self, tensor: Tensor, see: Callable[[Tensor], None]) -> None:
+        def hook(grad: Tensor) -> None:
+            with self.guard:
+                see(grad)
+
+        tensor.register_hook(hook)
 
     def _keep_signal(self, grad: Tensor) -> None:
         self.signal = position_norms(grad)
@@ -117,7 +128,11 @@ def _is_redundant(index: int, outputs: Sequence[Any]) -> bool:
     return True
 
 
-def _check(batch: MicroBatch, outputs: Sequence[Any]) -> None:
+def as_outputs(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, tuple | list) else [result]
+
+
+def check_shapes(batch: MicroBatch, outputs: Sequence[Any]) -> None:
     shape = tuple(batch.weights.shape)
     if (
         not outputs
@@ -131,7 +146,7 @@ def _check(batch: MicroBatch, outputs: Sequence[Any]) -> None:
         )
     if batch.input_ids.shape[1] < shape[1]:
         raise ValueError("`input_ids` must hold the prompt and then the response, but it is narrower than `weights`.")
-    for name in ("rows", "samples", "groups", "rewards"):
+    for name in ("rows", "samples", "groups", "rewards", "filler_rows"):
         if (entries := getattr(batch, name)) is not None and len(entries) != shape[0]:
             raise ValueError(f"`{name}` has {len(entries)} entries; give it one for each of the {shape[0]} rows.")
     named = {"the log-probs": outputs[0], **{f"`{name}`": getattr(batch, name) for name in PER_TOKEN_EVIDENCE}}

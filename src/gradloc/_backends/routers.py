@@ -6,7 +6,7 @@ then jumps. So a replay takes the recorded experts, with its own weights for the
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gradloc._backends.layers import layer_of, plain_name
+from gradloc._backends.recorded import UNGUARDED, RecordedPass
 from gradloc._backends.routes import Routes, compact
 
 Picks = dict[str, list[list[Tensor]]]
@@ -43,9 +44,11 @@ def routing_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 
 @contextmanager
-def watching_routers(modules: Mapping[str, nn.Module], routes: Routes, picks: Picks, *, hold: bool) -> Iterator[None]:
+def watching_routers(
+    modules: Mapping[str, nn.Module], recorded: RecordedPass, picks: Picks, *, hold: bool
+) -> Iterator[None]:
     """Inside, the modules' choices are noted and never changed; or, with `hold`, they are the noted ones."""
-    mode = _Picking(routes, picks, hold)
+    mode = _Picking(recorded.routes, picks, hold, UNGUARDED if hold else recorded.guard)
     with ExitStack() as hooks:
         for name, module in modules.items():
             hooks.enter_context(module.register_forward_pre_hook(partial(mode.begin, name), with_kwargs=True))
@@ -65,16 +68,17 @@ class _Call:
 class _Picking(TorchFunctionMode):
     """It sees every torch function, so it is active only while a routing module runs."""
 
-    def __init__(self, routes: Routes, picks: Picks, hold: bool) -> None:
+    def __init__(self, routes: Routes, picks: Picks, hold: bool, guard: AbstractContextManager[None]) -> None:
         super().__init__()
-        self._routes, self._picks, self._hold = routes, picks, hold
+        self._routes, self._picks, self._hold, self._guard = routes, picks, hold, guard
         self._open: list[_Call] = []
 
     def begin(self, name: str, module: nn.Module, _: Any, options: dict[str, Any]) -> None:
-        if name != _WHOLE or _balances_load(module, options):
-            if not self._open:
-                self.__enter__()
-            self._open.append(_Call(name))
+        with self._guard:
+            if name != _WHOLE or _balances_load(module, options):
+                if not self._open:
+                    self.__enter__()
+                self._open.append(_Call(name))
 
     def end(self, name: str, *_: Any) -> None:
         if not self._open or self._open[-1].name != name:
@@ -85,13 +89,18 @@ class _Picking(TorchFunctionMode):
         if call.picked and not self._hold:
             self._picks.setdefault(name, []).append(call.picked)
             if name != _WHOLE and call.scores is not None:
-                self._routes.keep(name, call.picked[-1], call.scores)
+                with self._guard:
+                    self._routes.keep(name, call.picked[-1], call.scores)
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), options: Any = None) -> Any:
         options = options or {}
         result = function(*args, **options)
-        if function is not torch.topk and function is not Tensor.topk:
-            return result
+        if function is torch.topk or function is Tensor.topk:
+            with self._guard:
+                return self._after_topk(result, args, options)
+        return result
+
+    def _after_topk(self, result: Any, args: Any, options: Any) -> Any:
         scores, dim = args[0] if args else options["input"], args[2] if len(args) > 2 else options.get("dim", -1)
         call = self._open[-1]
         call.picked.append(compact(result.indices, scores.shape[dim]))

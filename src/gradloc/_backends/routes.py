@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from gradloc._backends.devices import on_device
 from gradloc._batch import MicroBatch
 
 
@@ -125,7 +126,7 @@ class Routes:
         """From (..., layers, experts of a position): each layer's experts, and whether they are a route at all."""
         assert self.places is not None
         device, columns = self.places.device, self._columns(rollout.shape[-2])
-        rollout = rollout.to(device, non_blocking=device.type != "cpu")
+        rollout = on_device(rollout, device)
         reported = rollout.flatten(-2).bool().any(dim=-1)  # hosts fill in zeros where the engine reported nothing
         for layer, choice in self._placed().items():
             theirs = rollout[..., columns[layer], :].int()

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
@@ -48,6 +49,14 @@ class Sharding:
         for module in self._fsdp2:  # only sharded parameters receive gradients
             module.reshard()
         self._cut(model, world_size)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model computes. Under offloading, that is not where its weights lie."""
+        if self._fsdp1:
+            return self._fsdp1[0].compute_device
+        first = self.holders[0]
+        return torch.device(first.device_mesh.device_type) if isinstance(first, DTensor) else first.device
 
     def reshard(self) -> None:
         """A forward pass alone leaves some weights gathered, and the next pass would reuse them."""

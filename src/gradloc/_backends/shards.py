@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from gradloc._backends.devices import is_accelerator, on_device
 from gradloc._backends.experts import Span
 
 Shard = list[Tensor | None]
@@ -44,16 +45,16 @@ class ShardLayout:
         """Each layer's squared norm, as float64 on `device`. This is the quiet path: it never waits for the device."""
         home, dtype = next(((piece.device, piece.dtype) for piece in shard if piece is not None), (device, None))
         if home not in self._on_device:
-            self._on_device[home] = self._layer_numbers.to(home), self._fractions.to(home)
+            self._on_device[home] = on_device(self._layer_numbers, home), on_device(self._fractions, home)
         layers, fractions = self._on_device[home]
         nothing = torch.zeros(1, device=home, dtype=dtype)
         pieces = [nothing if piece is None or not piece.numel() else piece for piece in shard]
-        if home.type == "cpu":
+        if not is_accelerator(home):
             # A CPU has no fused norm, and its dot product is several times faster than its norm.
             squares = torch.stack([_cpu_square(piece) for piece in pieces]).double()
         else:
             squares = torch.stack(torch._foreach_norm(pieces, 2, dtype=torch.float32)).double().square()
-        return fractions.new_zeros(len(self.layers)).index_add_(0, layers, squares * fractions).to(device)
+        return on_device(fractions.new_zeros(len(self.layers)).index_add_(0, layers, squares * fractions), device)
 
     def compare(self, probe: Shard, reference: Shard) -> list[list[float]]:
         """For each layer: |probe|^2, <probe, reference> and |reference - probe|^2, in one read of both."""
@@ -181,7 +182,7 @@ def _chunks(piece: Tensor, like: Tensor) -> Sequence[Tensor]:
     """Views along the first dimension, which exist whatever the strides. Their size suits the device of `like`."""
     if not piece.numel():
         return []
-    piece, most = torch.atleast_1d(piece), _CPU_CHUNK if like.device.type == "cpu" else _DEVICE_CHUNK
+    piece, most = torch.atleast_1d(piece), _DEVICE_CHUNK if is_accelerator(like.device) else _CPU_CHUNK
     return piece.split(max(most * len(piece) // piece.numel(), 1))
 
 

@@ -6,11 +6,13 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from gradloc._backends.devices import is_accelerator
+
 RandomState = tuple[Tensor, Tensor | None]
 
 
 def random_state(device: torch.device) -> RandomState:
-    on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    on_device = torch.get_device_module(device).get_rng_state(device) if is_accelerator(device) else None
     return torch.get_rng_state(), on_device
 
 

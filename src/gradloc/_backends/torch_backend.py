@@ -5,17 +5,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gradloc._backends import activations, layers, memory
+from gradloc._backends import activations, devices, layers, memory
 from gradloc._backends.base import Backend, PassFailed, Replay, Replayed, Topology
+from gradloc._backends.guard import Guard
 from gradloc._backends.parking import ParkedGrads, local
 from gradloc._backends.places import places_of
-from gradloc._backends.recorded import RecordedPass, backward_with, position_norms
+from gradloc._backends.recorded import UNGUARDED, RecordedPass, as_outputs, backward_with, position_norms
 from gradloc._backends.routers import Picks, routing_modules, watching_routers
 from gradloc._backends.sharding import Sharding
 from gradloc._backends.shards import Shard, ShardLayout
@@ -29,8 +31,8 @@ _WAIT_FOR_OTHER_FAILURES = timedelta(seconds=20)
 class TorchPass(RecordedPass):
     """A recorded pass with all that it takes to run it again."""
 
-    def __init__(self, forward: Callable[[], Any], batch: MicroBatch, holders: Sequence[Tensor]) -> None:
-        super().__init__(batch)
+    def __init__(self, forward: Callable[[], Any], batch: MicroBatch, guard: Guard, holders: Sequence[Tensor]) -> None:
+        super().__init__(batch, guard)
         self.picks: Picks = {}
         self.after_backward: Callable[[], None] | None = None
         """Called when all of a backward pass has been handed to the device."""
@@ -44,7 +46,7 @@ class TorchPass(RecordedPass):
         set_random_state(self.device, self._random_state)
         enabled, dtype = self._autocast
         with torch.autocast(self.device.type, dtype=dtype, enabled=enabled):
-            return _as_sequence(self._forward())
+            return as_outputs(self._forward())
 
     def was_discarded(self) -> bool:
         if not self._backward_ended:
@@ -66,12 +68,13 @@ class TorchPass(RecordedPass):
         if self._backward_ended:  # each output asks for this call
             return
         self._backward_ended = True
-        for holder in self._holders:
-            if holder.grad is not None:
-                self._witness = holder, weakref.ref(holder.grad), holder.grad._version
-                break
-        if self.after_backward is not None:
-            self.after_backward()
+        with self.guard:
+            for holder in self._holders:
+                if holder.grad is not None:
+                    self._witness = holder, weakref.ref(holder.grad), holder.grad._version
+                    break
+            if self.after_backward is not None:
+                self.after_backward()
 
 
 class TorchBackend(Backend):
@@ -90,6 +93,11 @@ class TorchBackend(Backend):
         self.vocabulary = getattr(self._embedding, "num_embeddings", None)
         self._compiled = layers.is_compiled(model)
         self._failures = 0
+        self.guard = Guard()
+
+    @property
+    def device(self) -> torch.device:
+        return self._sharding.device
 
     def share_rows_in(self, group: "dist.ProcessGroup | None") -> None:
         """Name this rank's sequence-parallel peers. They are consecutive ranks, and the first speaks for them."""
@@ -103,28 +111,31 @@ class TorchBackend(Backend):
             topology, data_rank=data_rank, data_size=topology.size // peers, speaks=peer == 0, sequence_slice=peer
         )
 
-    def record(self, forward: Callable[[], T], batch: MicroBatch) -> tuple[T, TorchPass]:
-        recorded = TorchPass(forward, batch, self._sharding.holders)
-
-        def embedded(ids: Tensor, output: Tensor) -> None:
-            if torch.is_autocast_enabled(output.device.type):
-                recorded.note_type(torch.get_autocast_dtype(output.device.type))
-            if recorded.fed_ids is None:
-                recorded.keep_embedding(ids, output)
-
-        before = memory.allocated(recorded.device)
-        with self._hooked(recorded, embedded, again=False):
+    def record(self, forward: Callable[[], T], batch: MicroBatch) -> tuple[T, TorchPass | None]:
+        """`forward` runs once, whatever else fails. The pass is whole only if the guard has caught nothing."""
+        recorded = before = None
+        with ExitStack() as hooks:
+            with self.guard:
+                recorded = TorchPass(forward, batch, self.guard, self._sharding.holders)
+                hooks.enter_context(self._hooked(recorded, partial(_keep_embedded, recorded), again=False))
+                before = memory.allocated(recorded.device)
             result = forward()
-        recorded.activation_bytes = max(memory.allocated(recorded.device) - before, 0)
-        recorded.keep(_as_sequence(result))
+        if recorded is not None and before is not None:
+            with self.guard:
+                recorded.activation_bytes = max(memory.allocated(recorded.device) - before, 0)
+                self._keep(recorded, as_outputs(result))
+        return result, recorded
+
+    def _keep(self, recorded: TorchPass, outputs: Sequence[Any]) -> None:
+        batch = recorded.batch
+        recorded.keep(outputs)
         if recorded.routes.choices and recorded.fed_ids is not None:
             recorded.routes.places = places_of(recorded.fed_ids, batch, self.topology.sequence_slice)
-        if recorded.fed_ids is None:  # the hook did not run, as happens inside a compiled function
+        if recorded.fed_ids is None and self.guard.error is None:  # the hook did not run, as in a compiled function
             self._compiled |= self._embedding is not None and bool(batch.input_ids.numel())
             recorded.note_type(layers.computing_type(self._model, recorded.device))
-        if recorded.device.type == "cuda" and torch.get_float32_matmul_precision() != "highest":
-            recorded.note_type(torch.float16)  # TensorFloat-32 has its precision
-        return result, recorded
+        if devices.uses_tensor_float(recorded.device):
+            recorded.note_type(torch.float16)
 
     def gradient(self) -> Shard:
         return [piece.of(piece.holder.grad) for piece in self._sharding.pieces]
@@ -202,14 +213,16 @@ class TorchBackend(Backend):
         """Note or hold the routes, and show the embedding's input and output. Hooks would recompile a model."""
 
         def after_embedding(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
-            if not torch.compiler.is_compiling() and args and output.dim() == 3:
-                embedded(args[0], output)
+            if not torch.compiler.is_compiling():
+                with UNGUARDED if again else self.guard:
+                    if args and output.dim() == 3:
+                        embedded(args[0], output)
 
         with ExitStack() as hooks:
             if not self._compiled:
                 if self._embedding is not None:
                     hooks.enter_context(self._embedding.register_forward_hook(after_embedding))
-                hooks.enter_context(watching_routers(self._routers, recorded.routes, recorded.picks, hold=again))
+                hooks.enter_context(watching_routers(self._routers, recorded, recorded.picks, hold=again))
             yield
 
     @contextmanager
@@ -269,8 +282,11 @@ def _without_offload(units: Sequence[nn.Module]) -> Iterator[None]:
             module.training = True
 
 
-def _as_sequence(result: Any) -> Sequence[Any]:
-    return result if isinstance(result, tuple | list) else [result]
+def _keep_embedded(recorded: TorchPass, ids: Tensor, output: Tensor) -> None:
+    if torch.is_autocast_enabled(output.device.type):
+        recorded.note_type(torch.get_autocast_dtype(output.device.type))
+    if recorded.fed_ids is None:
+        recorded.keep_embedding(ids, output)
 
 
 def _shapes(outputs: Sequence[Any]) -> list[Any]:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradloc._backends.devices import on_device
 from gradloc._backends.recorded import RecordedPass
+from gradloc._batch import MicroBatch
 
 
 class FlatTokens:
@@ -32,6 +34,8 @@ class FlatTokens:
         """How hard the loss pushes further outputs up, as an entropy bonus does."""
         self.doubt = -self.now.clamp(max=0).expm1()
         """1 - probability, to which a token's gradient is roughly proportional."""
+        self.responses = torch.cat([is_response(each.batch, self.device) for each in passes])
+        """For each row, whether it is a response and no filler."""
 
     def inside_rows(self) -> Tensor:
         """The positions whose two neighbours in these vectors belong to the same row."""
@@ -60,14 +64,15 @@ class FlatTokens:
         return self._flat(tensors), self._flat(given) > 0
 
 
+def is_response(batch: MicroBatch, device: torch.device) -> Tensor:
+    if batch.filler_rows is None:
+        return torch.ones(len(batch.weights), dtype=torch.bool, device=device)
+    return on_device(batch.filler_rows, device).logical_not()
+
+
 def total(mask: Tensor, *values: Tensor) -> Tensor:
     """The number of masked entries, and then the sum of each of `values` over them."""
     return torch.where(mask, torch.stack([mask.double(), *values]), 0.0).sum(dim=1)
-
-
-def on_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Move a tensor without making the host wait for an accelerator."""
-    return tensor.detach().to(device, non_blocking=device.type != "cpu")
 
 
 def correlation(count: float, x: float, xx: float, y: float, yy: float, xy: float) -> float | None:

@@ -104,7 +104,7 @@ class Health:
         metrics |= pipeline.rank_metrics(by_rank.view(-1, 3).tolist())
         metrics |= routes.route_metrics(dict(zip(routes.FIELDS, by_route.tolist(), strict=True)))
         metrics |= {name: self._moves.get(name) for name in ("pipeline/pass_gap", "update/policy_shift")}
-        for name in ("entropy", "truncated_share", "reward"):
+        for name in ("entropy", "truncated_share", "reward", "reward_std"):
             if host_metrics.get(name) is not None:
                 metrics[f"health/{name}"] = host_metrics[name]
         metrics["health/clipped_share"] = fmean(self._clipped) if self._clipped else None

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from gradloc._backends.devices import on_device
 from gradloc._backends.recorded import RecordedPass
-from gradloc._detect.flat import on_device
 
 # A gap beyond this many nats counts as this, so that no single token decides a sum.
 _MOST_GAP = 3.0

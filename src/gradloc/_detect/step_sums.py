@@ -7,9 +7,10 @@ from dataclasses import dataclass, fields, replace
 import torch
 from torch import Tensor
 
+from gradloc._backends.devices import on_device
 from gradloc._backends.recorded import RecordedPass
 from gradloc._batch import NEGLIGIBLE_ADVANTAGE
-from gradloc._detect.flat import FlatTokens, on_device, total
+from gradloc._detect.flat import FlatTokens, total
 
 # In 16 bits a probability above 0.996 reads as 1, but its token still has a gradient.
 LEAST_DOUBT = 0.004
@@ -147,4 +148,4 @@ def _token_sums(tokens: FlatTokens, usual_advantage: float, data_size: int) -> T
         *(estimates, estimates.square(), estimates * size**2, estimates * (load / size.clamp(min=least)).square()),
         estimates**0.25,
     )
-    return torch.cat([sums, sums.new_full((1,), sum(len(each.rows) for each in tokens.passes))])
+    return torch.cat([sums, tokens.responses.sum(dtype=torch.float64)[None]])

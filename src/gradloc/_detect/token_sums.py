@@ -6,8 +6,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from gradloc._backends.devices import on_device
 from gradloc._batch import MicroBatch
-from gradloc._detect.flat import FlatTokens, correlation, on_device, total
+from gradloc._detect.flat import FlatTokens, correlation, is_response, total
 
 RARE_PROBABILITY = 0.1
 EXTREME_RATIO = 5.0
@@ -51,21 +52,24 @@ def token_sums(tokens: FlatTokens) -> Tensor:
 
 def _row_sums(tokens: FlatTokens) -> list[Tensor]:
     batches, device = [each.batch for each in tokens.passes], tokens.device
-    layout = [sum(len(batch.weights) * batch.weights.shape[1] ** power for batch in batches) for power in range(3)]
+    widths = [batch.weights.shape[1] for batch in batches for _ in range(len(batch.weights))]
+    width = on_device(torch.tensor(widths, dtype=torch.float64), device)
     ends = [(batch.weights if batch.attention_mask is None else batch.attention_mask)[:, -1:] for batch in batches]
-    full = (torch.cat([on_device(end, device).flatten() for end in ends]) != 0).sum(dtype=torch.float64)
+    full = torch.cat([on_device(end, device).any(dim=1) for end in ends])
     reward, advantage = (
         torch.cat(column) for column in zip(*(row_values(each, device) for each in batches), strict=True)
     )
     advantage = advantage.nan_to_num(0, 0, 0)
     pairs = total(reward.isfinite(), reward, reward.square(), advantage, advantage.square(), reward * advantage)
-    return [on_device(torch.tensor(layout, dtype=torch.float64), device), full[None], pairs]
+    return [total(tokens.responses, width, width.square(), full), pairs]
 
 
 def row_values(batch: MicroBatch, device: torch.device) -> tuple[Tensor, Tensor]:
     """Each row's reward and mean advantage, as float64. They are NaN where they are not known."""
     unknown = torch.full((len(batch.weights),), math.nan, dtype=torch.float64, device=device)
     reward = unknown if batch.rewards is None else on_device(batch.rewards, device).double()
+    if batch.filler_rows is not None:
+        reward = torch.where(is_response(batch, device), reward, unknown)
     if batch.advantages is None:
         return reward, unknown
     live = on_device(batch.weights, device) > 0

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from gradloc._backends.base import Backend
+from gradloc._backends.devices import on_device
 from gradloc._backends.shards import Shard
 
 _SAMPLE = 1 << 20  # elements on each rank
@@ -30,7 +31,7 @@ class UpdateSize:
         self._backend = backend
         self._sizes: list[int] = []
         self._stride = 1
-        self._before: tuple[Tensor, Tensor] | None = None  # the weights and the gradient
+        self._before: tuple[Tensor, Tensor, Tensor] | None = None  # the weights, the gradient and its loss scale
         self._unit = 0.0
         self._fractions = torch.zeros(0)
 
@@ -44,16 +45,15 @@ class UpdateSize:
             return torch.zeros(self.SIZE, dtype=torch.float64, device=device)
         stride = self._stride
         weights, grads = (layout.sample(each, self._sizes, stride) for each in (self._backend.weights(), gradient))
-        grads = grads / loss_scale.to(grads)
+        scale = loss_scale.reshape(()).clone()
         if self._before is None:
-            self._before, self._fractions = (
-                (weights, grads),
-                layout.sample_fractions(self._sizes, stride).to(grads.device),
-            )
+            self._before = weights, grads, scale
+            self._fractions = on_device(layout.sample_fractions(self._sizes, stride), grads.device)
         change = weights - self._before[0]
         products = torch.stack([grads * change, (stride - 1) * (grads * change).square(), self._before[1] * change])
-        self._before = weights, grads
-        return (stride * products * self._fractions).sum(dim=1).to(device, torch.float64)
+        scales, self._before = torch.stack([scale, scale.square(), self._before[2]]), (weights, grads, scale)
+        # An offloaded gradient lies on the host, which would have to wait for the scale. So the sums go to it.
+        return on_device((stride * products * self._fractions).sum(dim=1).double(), device) / scales
 
     def estimated_kl(self, sums: Sequence[float], cotangents: float, tokens: float) -> float | None:
         """`cotangents` is their norm. Call it once for each call of `sums`."""

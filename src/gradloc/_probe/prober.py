@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradloc._backends import memory
+from gradloc._backends import devices, memory
 from gradloc._backends.base import Backend, Parked, Replay, Replayed
 from gradloc._backends.shards import size_in_bytes, subtract_from
 from gradloc._probe.census import rank_tokens
@@ -35,7 +35,7 @@ def spare_gradients(backend: Backend, activations: int) -> int | None:
 
 
 class ModelProber:
-    """The search's prober on a backend. It parks the spike's gradient; `restore` gives it back.
+    """The search's prober on a backend. It parks the spike's gradient; `close` gives it back.
 
     Besides the spike and a probe there is the remainder, once something is taken out and the search goes on. What the
     device has no `spare` room for waits on the host.
@@ -80,9 +80,13 @@ class ModelProber:
         if not self._spare:
             self._spike.move_to_host()
 
-    def restore(self) -> None:
-        self._remainder = self._spike
-        self._spike.restore()
+    def close(self, *, restore: bool) -> None:
+        """Free all that is parked. With `restore`, the spike's gradient first goes back to its place."""
+        del self._remainder
+        if restore:
+            self._spike.restore()
+        del self._spike
+        devices.release_host_buffers()
 
     def probe(self, selection: Selection, blocked: Inputs | None = None) -> Measure:
         indices = self._census.touched(selection)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from gradloc._backends.devices import uses_tensor_float
 from gradloc._diagnose.evidence import Evidence
 from gradloc._log import Log
 from gradloc._probe.collectives import Collectives
@@ -102,8 +103,7 @@ def _row(table: TokenTable, index: int, inputs: list[int]) -> SavedRow:
 def _conditions(table: TokenTable, loss_scale: float) -> tuple[str, bool]:
     """The precision, and whether a token has outputs besides its log-prob and entropy."""
     precision, device = table.recorded.computed_in, table.recorded.device
-    tensor_float = device.type == "cuda" and torch.get_float32_matmul_precision() != "highest"
-    if precision == torch.float16 and tensor_float and loss_scale == 1:  # a pass counts that as float16
+    if precision == torch.float16 and uses_tensor_float(device) and loss_scale == 1:  # a pass counts that as float16
         precision = torch.float32
     others = any(each and table.term_of(each) != "entropy" and table.cotangents[each].any() for each in table.per_token)
     return str(precision).removeprefix("torch."), others

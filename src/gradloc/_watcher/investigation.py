@@ -104,8 +104,7 @@ class Investigator:
         except RankFailed as failure:
             self._log.once_for_all("a search failed, and its spike is recorded as unattributed", failure)
             result = unsearched(self._layers, "error")
-        if result.dropped is None:
-            self._restore()
+        self._close(restore=result.dropped is None)
         if self._prober is None or search is None:
             return result
         result = replace(result, sweeps=len(self._prober.sweeps), sweep_passes=self._prober.sweep_passes)
@@ -124,7 +123,7 @@ class Investigator:
             )
         except (RankFailed, _NoMemory) as failure:
             self._log.once_for_all("a profile failed", failure)
-        self._restore()
+        self._close(restore=True)
         return replace(case, sweep_passes=self._prober.sweep_passes if self._prober else 0)
 
     @contextmanager
@@ -155,9 +154,9 @@ class Investigator:
             self._prober.make_room()
             yield self._prober, census, tables, routing
 
-    def _restore(self) -> None:
+    def _close(self, *, restore: bool) -> None:
         if self._prober is not None:
-            self._prober.restore()
+            self._prober.close(restore=restore)
 
     def _profile(self, prober: ModelProber, tables: Sequence[TokenTable], routing: Routing) -> Profile | None:
         """From the first sweep. Shades come from it too, unless it left the largest tokens out."""

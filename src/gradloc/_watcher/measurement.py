@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradloc._backends.base import Backend, Topology
+from gradloc._backends.devices import on_device
 from gradloc._backends.recorded import RecordedPass
 from gradloc._backends.shards import Shard
 from gradloc._batch import PER_TOKEN_EVIDENCE
@@ -90,38 +91,43 @@ class Measurement:
 def measure_step(
     backend: Backend, own: PassSums, update: UpdateSize, log: Log, *, host_norm: Tensor | float, wants_profile: bool
 ) -> Measurement | None:
-    """None if some rank could not do its part. That rank still joins the collective.
+    """None if some rank could not do its part. That rank still joins the collective, and rank 0 gives the warning.
 
     Args:
         host_norm: what the host's own clipping found at the step before.
         wants_profile: rank 0's wish counts, since it rests on that rank's clock.
     """
-    device, topology = own.passes[0].device, backend.topology
+    device, topology, guard, ranks = backend.device, backend.topology, backend.guard, Collectives(backend)
     gradient: Shard = []
     sizes = [5, len(backend.layout.layers), len(fields(StepSums)), own.health.size, update.SIZE]
     vector = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
     (measured, watched, scale, norm, wish), squares, sums, health_sums, update_sums = vector.split(sizes)
-    with log.surviving("could not measure the gradient"):
+    with guard:
+        if not own.passes:
+            raise RuntimeError("no forward pass of this step went through GradLoc's hooks")
         gradient = backend.gradient()
         squares += backend.layout.squares(gradient, device)
-        scale += own.loss_scale
+        scale += on_device(own.loss_scale, device)
         norm += host_norm
         wish += float(wants_profile and topology.rank == 0)
-        sums += own.of_step
+        sums += on_device(own.of_step, device)
         sums[-3:-1] = squares[-2:].flip(0) / scale**2
+    if (error := guard.take_error()) is None:
         measured += 1
-    with log.surviving("could not compute the health metrics"):
-        health_sums += own.of_health
-        if own.fresh:
-            update_sums += update.sums(gradient, scale)
-        watched += 1
-        if misfit := own.passes[0].routes.misfit:
-            log.once_for_all("cannot use the rollout's routes", misfit)
+        with log.surviving("could not compute the health metrics"):
+            health_sums += on_device(own.of_health, device)
+            if own.fresh:
+                update_sums += update.sums(gradient, scale)
+            watched += 1
+            if misfit := own.passes[0].routes.misfit:
+                log.once_for_all("cannot use the rollout's routes", misfit)
 
     # Over the world: shards add up to the gradient, and data-parallel ranks' tokens to the mini-batch.
-    values = iter(Collectives(backend).add_up(vector))
-    (ranks, healthy_ranks, scales, norms, wishes), layers, *totals = ([next(values) for _ in range(n)] for n in sizes)
-    if ranks < topology.size:
+    values = iter(ranks.add_up(vector))
+    (able, healthy_ranks, scales, norms, wishes), layers, *totals = ([next(values) for _ in range(n)] for n in sizes)
+    if able < topology.size:
+        errors = [f"rank {rank}: {each}" for rank, each in enumerate(ranks.exchange(error)) if each is not None]
+        log.once_for_all("could not measure a step, and applies such steps unchecked", errors[0])
         return None
     whole, loss_scale = healthy_ranks == topology.size, scales / topology.size
     return Measurement(

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from gradloc._backends.recorded import as_outputs, check_shapes
 from gradloc._backends.torch_backend import TorchBackend
 from gradloc._batch import MicroBatch
 from gradloc._diagnose.advice import Host
@@ -50,8 +51,14 @@ class Watcher:
             forward: runs the model, and returns the response tokens' log-probs (rows, width), or a tuple that begins
                 with them and holds every other output that the loss uses. A probe calls it again, so it must stay
                 bound to this micro-batch, as `functools.partial` does and a loop's lambda does not.
+
+        Raises:
+            TypeError, ValueError: if `batch` and the result do not fit together. Any other error is `forward`'s own.
         """
-        return self._monitor.record(forward, batch)
+        result = self._monitor.record(forward, batch)
+        if self._monitor.records:
+            check_shapes(batch, as_outputs(result))
+        return result
 
     def finish_step(
         self,
@@ -69,6 +76,8 @@ class Watcher:
             scaler: in float16 training, the scaler whose factor the gradient still carries.
             grad_clip: the norm at which the loop clips. Until `auto` has learnt a limit, it is all there is to go by.
         """
+        if self._monitor.awaits_a_pass:
+            raise RuntimeError("finish_step found no micro-batch. Run each forward pass through Watcher.record.")
         return self._monitor.finish_step(global_step, epoch=epoch, scaler=scaler, grad_clip=grad_clip)
 
     def check_norm(self, norm: Tensor | float) -> None:

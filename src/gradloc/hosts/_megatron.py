@@ -49,8 +49,8 @@ class MegatronWatch:
 
     def finish_step(self, global_step: int, epoch: int) -> Outcome:
         outcome = self.monitor.finish_step(global_step, epoch=epoch, scaler=self._scaler, grad_clip=self._clip)
-        overflowed = self._scaler.is_enabled() and not math.isfinite(outcome.grad_norm) and not outcome.spike
-        if overflowed and self._settings.on_spike != "report":
+        overflowed = self._scaler.is_enabled() and outcome.measured and not math.isfinite(outcome.grad_norm)
+        if overflowed and not outcome.spike and self._settings.on_spike != "report":
             # Megatron would skip this step and lower its scale, as is routine in float16, but verl would then raise.
             self._scaler.update()
             outcome = replace(outcome, apply=False)

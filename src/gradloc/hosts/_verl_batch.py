@@ -1,5 +1,6 @@
 """A jagged micro-batch of verl's engine, in GradLoc's terms. It is read while it is still on the CPU."""
 
+import re
 from typing import Any
 
 import torch
@@ -9,8 +10,13 @@ from verl.trainer.ppo.core_algos import agg_loss
 from verl.utils import tensordict_utils
 from verl.workers.utils.padding import no_padding_2_padding
 
+from gradloc._backends.devices import on_device
 from gradloc._batch import MicroBatch
+from gradloc.hosts._verl_rewards import rewards_in
 from gradloc.hosts._verl_settings import ROW_KEY, sample_in
+
+# verl's trainer fills a batch up to a size that it can divide. Of what marks those rows, only their uid gets here.
+_FILLER_UID = re.compile("pad[0-9a-f]{32}")
 
 
 class Layout:
@@ -20,14 +26,14 @@ class Layout:
         ids = micro_batch["input_ids"]
         # Counted from 1, so that padding gets the spare slot 0. verl's own slicing says which place goes where.
         places = no_padding_2_padding(torch.arange(1, len(ids.values()) + 1, device=ids.device), micro_batch)
-        self.device, self.width, self._places = device, places.shape[1], places.to(device)
+        self.device, self.width, self._places = device, places.shape[1], on_device(places, device)
 
         starts, stops = ids.offsets()[:-1, None], ids.offsets()[1:, None]
         splits = stops - (places > 0).sum(dim=1, keepdim=True)
         columns = splits + torch.arange(-int((splits - starts).max()), self.width, device=ids.device)
         attended = (columns >= starts) & (columns < stops)
-        self.input_ids = (ids.values()[columns * attended] * attended).to(device)
-        self.attention_mask = attended.to(device)
+        self.input_ids = on_device(ids.values()[columns * attended] * attended, device)
+        self.attention_mask = on_device(attended, device)
         self._firsts: list[int] = (starts - columns[:, :1]).flatten().tolist()
 
     def responses(self, jagged: Tensor) -> Tensor:
@@ -43,7 +49,7 @@ class Layout:
         """A column of the batch that covers the response. The legacy trainer's are padded already."""
         if column is not None and column.is_nested:
             column = torch.nested.to_padded_tensor(column, 0, (column.shape[0], self.width))
-        return None if column is None else column.to(self.device)
+        return None if column is None else on_device(column, self.device)
 
     def by_input(self, jagged: Tensor) -> Tensor:
         """A column over prompt and response, in the layout of `input_ids` and on the CPU. Rows may end early."""
@@ -59,7 +65,9 @@ def describe(micro_batch: Any, layout: Layout, config: Any) -> MicroBatch:
 
     listed = {name: _listed(micro_batch, name) for name in ("index", "uid", "data_source", "extra_info")}
     names = {name: values for name, values in listed.items() if values is not None}
-    scores = column("token_level_scores" if "token_level_scores" in micro_batch else "rm_scores")
+    rewards = layout.padded(rewards_in(micro_batch))
+    groups = [str(uid) for uid in names["uid"]] if "uid" in names else None
+    filler = [_FILLER_UID.fullmatch(uid) is not None for uid in groups or ()]
     return MicroBatch(
         input_ids=layout.input_ids,
         attention_mask=layout.attention_mask,
@@ -71,8 +79,9 @@ def describe(micro_batch: Any, layout: Layout, config: Any) -> MicroBatch:
         ref_log_probs=column("ref_log_prob") if config.use_kl_loss else None,
         rows=_listed(micro_batch, ROW_KEY),
         samples=[sample_in(names, row) for row in range(len(micro_batch))],
-        groups=[str(uid) for uid in names["uid"]] if "uid" in names else None,
-        rewards=None if scores is None else scores.sum(dim=-1),
+        groups=groups,
+        rewards=None if rewards is None else rewards.sum(dim=-1),
+        filler_rows=torch.tensor(filler) if any(filler) else None,
         rollout_routes=_rollout_routes(micro_batch, layout, config),
     )
 

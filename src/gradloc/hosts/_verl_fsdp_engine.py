@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
+from gradloc._backends.guard import Guard
 from gradloc._backends.torch_backend import TorchBackend
 from gradloc._diagnose.rate import LearningRate
 from gradloc._watcher.monitor import Monitor, Outcome
@@ -39,9 +40,14 @@ class FsdpEngineHooks(EngineHooks):
         self._note_rows(micro_batch)
         if self._stop is not None:
             return step(micro_batch, loss_function=loss_function, forward_only=False)
-        layout = self._layout(micro_batch)
-        tap = _Tap(step, micro_batch, layout, loss_function)
-        self._monitor.record(tap, describe(micro_batch, layout, self._config))
+        guard, batch = self._monitor.guard, None
+        with guard:
+            layout = self._layout(micro_batch)
+            batch = describe(micro_batch, layout, self._config)
+        if batch is None:
+            return step(micro_batch, loss_function=loss_function, forward_only=False)
+        tap = _Tap(step, micro_batch, layout, loss_function, guard)
+        self._monitor.record(tap, batch)
         return tap.take_result()
 
 
@@ -51,22 +57,30 @@ class _Tap:
     The first call also computes the loss, on outputs that pass through the returned ones. A probe's call does not.
     """
 
-    def __init__(self, step: Callable[..., Any], micro_batch: Any, layout: Layout, loss_function: Any) -> None:
+    def __init__(
+        self, step: Callable[..., Any], micro_batch: Any, layout: Layout, loss_function: Any, guard: Guard
+    ) -> None:
         self._step, self._micro_batch, self._layout, self._loss_function = step, micro_batch, layout, loss_function
+        self._guard = guard
         self._result: Any = None
 
     def __call__(self) -> list[Tensor]:
         loss_function, self._loss_function = self._loss_function, None
-        outputs: list[Tensor] = []
+        layout, outputs = self._layout, list[Tensor]()
+
+        def cut(model_output: dict[str, Tensor]) -> dict[str, Tensor]:
+            names = sorted(model_output, key=lambda name: name != "log_probs")
+            outputs.extend(layout.responses(model_output[name]) for name in names)
+            return dict(zip(names, outputs, strict=True))
 
         def tapped_loss(model_output: dict[str, Tensor], **arguments: Any) -> tuple[Tensor, dict[str, Any]]:
-            names = sorted(model_output, key=lambda name: name != "log_probs")
-            outputs.extend(self._layout.responses(model_output[name]) for name in names)
             if loss_function is None:
+                cut(model_output)
                 return torch.zeros(()), {}
-            pairs = zip(names, outputs, strict=True)
-            rejoined = {name: self._layout.with_responses(model_output[name], output) for name, output in pairs}
-            return loss_function(model_output=rejoined, **arguments)
+            with self._guard:  # if this fails, the loss gets the outputs as they came
+                pairs = cut(model_output).items()
+                model_output = {name: layout.with_responses(model_output[name], output) for name, output in pairs}
+            return loss_function(model_output=model_output, **arguments)
 
         result = self._step(self._micro_batch, loss_function=tapped_loss, forward_only=False)
         if loss_function is not None:

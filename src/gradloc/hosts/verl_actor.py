@@ -17,6 +17,7 @@ from verl.utils.device import get_device_id
 from verl.utils.ulysses import get_ulysses_sequence_parallel_group
 from verl.workers.config import actor as patched
 
+from gradloc._backends.devices import is_accelerator, on_device
 from gradloc._backends.torch_backend import TorchBackend
 from gradloc._batch import MicroBatch
 from gradloc._diagnose.rate import LearningRate
@@ -25,6 +26,7 @@ from gradloc.hosts import _startup
 from gradloc.hosts._loggers import News
 from gradloc.hosts._verl_host import VerlHost
 from gradloc.hosts._verl_loggers import as_value, driver_loggers
+from gradloc.hosts._verl_rewards import rewards_in
 from gradloc.hosts._verl_settings import (
     CONFIG_KEY,
     ROW_KEY,
@@ -134,7 +136,7 @@ class _Hooks:
 
     def _describe(self, inputs: Any, rows: list[int], weights: Tensor, *, with_routes: bool = True) -> MicroBatch:
         columns = self._data.non_tensor_batch
-        scores, mask = self._data.batch.get("token_level_scores", None), inputs["response_mask"]
+        rewards, device = rewards_in(self._data.batch), inputs["response_mask"].device
         routes = self._data.batch.get("routed_experts", None) if with_routes else None
         return MicroBatch(
             input_ids=inputs["input_ids"],
@@ -148,7 +150,7 @@ class _Hooks:
             rows=rows,
             samples=[sample_in(columns, row) for row in rows],
             groups=[str(columns["uid"][row]) for row in rows] if "uid" in columns else None,
-            rewards=None if scores is None else scores[rows].sum(dim=-1).to(mask.device, non_blocking=True),
+            rewards=None if rewards is None else on_device(rewards[rows].sum(dim=-1), device),
             rollout_routes=None if routes is None else routes[rows],
         )
 
@@ -183,22 +185,28 @@ class ActorHooks(_Hooks):
     def begin_step(self, epoch: int, mini_batch: int, micro_batch_rows: Sequence[Sequence[int]] | None) -> None:
         """`micro_batch_rows` are the rows within the mini-batch that dynamic batching chose, or None."""
         self._epoch, size = epoch, self._config.ppo_mini_batch_size
-        rows = range(mini_batch * size, min((mini_batch + 1) * size, len(self._data)))
-        if micro_batch_rows is None:
-            step = self._config.ppo_micro_batch_size_per_gpu
-            self._rows = deque(rows[start : start + step] for start in range(0, len(rows), step))
-        else:
-            self._rows = deque([rows[index] for index in chosen] for chosen in micro_batch_rows)
+        with self._monitor.guard:
+            rows = range(mini_batch * size, min((mini_batch + 1) * size, len(self._data)))
+            if micro_batch_rows is None:
+                step = self._config.ppo_micro_batch_size_per_gpu
+                self._rows = deque(rows[start : start + step] for start in range(0, len(rows), step))
+            else:
+                self._rows = deque([rows[index] for index in chosen] for chosen in micro_batch_rows)
 
     def tap(self, forward: Forward, loss_scale_factor: float) -> Forward:
         def tapped(inputs: dict[str, Any], **options: Any) -> tuple[Tensor | None, Tensor]:
-            mask = inputs["response_mask"]
-            batch = self._describe(inputs, list(self._rows.popleft()), torch.zeros(mask.shape, device=mask.device))
-            log_probs, entropy = self._monitor.record(partial(_log_probs_first, forward, inputs, options), batch)
-            # Only now, since the device was idle before the forward pass and is busy with it here.
-            torch.mul(self._weights(mask), loss_scale_factor, out=batch.weights)
-            if not self._rows:
-                self._monitor.sum_early(self._epoch, self._actor.scaler)
+            monitor, batch = self._monitor, None
+            with monitor.guard:
+                mask = inputs["response_mask"]
+                batch = self._describe(inputs, list(self._rows.popleft()), torch.zeros(mask.shape, device=mask.device))
+            if batch is None:
+                return forward(inputs, **options)
+            log_probs, entropy = monitor.record(partial(_log_probs_first, forward, inputs, options), batch)
+            with monitor.guard:
+                # Only now, since the device was idle before the forward pass and is busy with it here.
+                torch.mul(self._weights(mask), loss_scale_factor, out=batch.weights)
+                if not self._rows:
+                    monitor.sum_early(self._epoch, self._actor.scaler)
             return entropy, log_probs
 
         return tapped
@@ -249,10 +257,12 @@ class MegatronActorHooks(_Hooks):
         return super().end_update()
 
     def _describe_and_cut(self, micro_batch: Any, count: int) -> tuple[MicroBatch, Callable[[Tensor], Tensor]]:
+        self._rows_seen += len(micro_batch)  # first, since all ranks must agree on the epoch even if the rest fails
         rows, width = micro_batch[ROW_KEY].tolist(), micro_batch["responses"].shape[1]
-        self._rows_seen += len(rows)
         device = torch.empty(0, device=get_device_id()).device
-        inputs = micro_batch.exclude("routed_experts", "multi_modal_inputs").to(device)
+        inputs = micro_batch.exclude("routed_experts", "multi_modal_inputs").to(
+            device, non_blocking=is_accelerator(device)
+        )
         # The schedule divides by the count. Under the replay R2, the routes are the trainer's own, not the rollout's.
         weights = self._weights(inputs["response_mask"]) / count
         batch = self._describe(inputs, rows, weights, with_routes=self._config.router_replay.mode != "R2")

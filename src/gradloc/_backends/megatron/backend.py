@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from gradloc._backends import activations
 from gradloc._backends.base import Backend, PassFailed, Replay, Replayed, Topology
+from gradloc._backends.guard import Guard
 from gradloc._backends.megatron import routers, state
 from gradloc._backends.megatron.model import Model, add_over_peers
 from gradloc._backends.megatron.parking import ParkedCopy
@@ -53,19 +54,29 @@ class MegatronBackend(Backend):
         self._step: _Step
         self._buffers_in_use = False
         self._weights_are_new = self._gathered_new_weights = False
+        self.guard = Guard()
+
+    @property
+    def device(self) -> torch.device:
+        return next(self._model.chunks[0].wrapped.parameters()).device
 
     def record(self, schedule: Callable[..., T], describe: Describe, **options: Any) -> tuple[T, list[MegatronPass]]:
-        """Run all passes of a step, as `schedule(**options)` would."""
-        model, visits, passes, totals = self._model, Visits(), list[MegatronPass](), list[Tensor]()
+        """Run all passes of a step, as `schedule(**options)` would. They are whole unless the guard has an error."""
+        model, guard, visits, totals = self._model, self.guard, Visits(self.guard), list[Tensor]()
+        forwards, passes, before = list[Forward](), dict[int, MegatronPass](), None
         host_step, count = options.pop("forward_step_func"), options.pop("num_microbatches")
         sources, finalize = options.pop("data_iterator"), model.config.finalize_model_grads_func
-        schedule, before = partial(schedule, **options), state.RouterState(model.routers)
+        schedule = partial(schedule, **options)
+        with guard:
+            before = state.RouterState(model.routers)
 
         def forward_step(indices: Iterator[int], wrapped: nn.Module, *args: Any) -> Any:
-            if (index := next(indices)) == len(passes):
+            if (index := next(indices)) == len(forwards):
                 micro_batch = next(sources[0] if isinstance(sources, list) else sources)
-                passes.append(MegatronPass(model, _bound(host_step, micro_batch), *describe(micro_batch, count)))
-            return passes[index].run(model.chunk_of(wrapped), visits, *args)
+                forwards.append(_bound(host_step, micro_batch))
+                with guard:
+                    passes[index] = MegatronPass(model, guard, forwards[index], *describe(micro_batch, count))
+            return passes[index].run(wrapped, visits, *args) if index in passes else forwards[index](wrapped, *args)
 
         def counting(chunks: Any, tokens: Tensor, **more: Any) -> None:
             finalize(chunks, tokens, **more)
@@ -75,6 +86,14 @@ class MegatronBackend(Backend):
             if model.config.calculate_per_token_loss:
                 stack.enter_context(state.replaced(model.config, "finalize_model_grads_func", counting))
             result = self._run(schedule, forward_step, count)
+        if before is not None:
+            with guard:
+                self._keep_step(list(passes.values()), schedule, before, totals)
+        return result, list(passes.values())
+
+    def _keep_step(
+        self, passes: list[MegatronPass], schedule: Callable[..., Any], before: state.RouterState, totals: list[Tensor]
+    ) -> None:
         # GradLoc takes the gradient for a mean over the data ranks. Megatron may also divide by a count of tokens.
         factor = self._part_in_reduction() / (totals[0].clamp(min=1) if totals else 1)
         for recorded in passes:
@@ -84,11 +103,10 @@ class MegatronBackend(Backend):
         self._step = _Step(
             schedule=schedule,
             routers=before,
-            of_routers=routers.loss_factor() * factor if model.has_auxiliary_loss else None,
+            of_routers=routers.loss_factor() * factor if self._model.has_auxiliary_loss else None,
             device=passes[0].device,
             activation_bytes=max(each.activation_bytes for each in passes),
         )
-        return result, passes
 
     def complete(self, passes: Sequence[RecordedPass], agree: Callable[[], None]) -> None:
         """The routers' losses become one further output, as they are on other backends."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gradloc._backends import memory
+from gradloc._backends import devices, memory
 from gradloc._backends.shards import Shard, size_in_bytes
 
 
@@ -35,4 +35,4 @@ class ParkedCopy:
 
 
 def _host_copy(piece: Tensor) -> Tensor:
-    return torch.empty_like(piece, device="cpu", pin_memory=memory.pins(piece.device)).copy_(piece)
+    return devices.host_buffer(piece.shape, piece.dtype, piece.device).copy_(piece)

@@ -2,20 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradloc._backends import activations, memory
 from gradloc._backends.base import Replay
+from gradloc._backends.guard import Guard
 from gradloc._backends.megatron import routers
 from gradloc._backends.megatron.model import Chunk, Model
 from gradloc._backends.megatron.places import Places
 from gradloc._backends.megatron.state import RandomState
-from gradloc._backends.recorded import RecordedPass, position_norms
+from gradloc._backends.recorded import UNGUARDED, RecordedPass, position_norms
 from gradloc._batch import MicroBatch
 
 Forward = Callable[..., tuple[Any, Callable[..., Any]]]
@@ -42,8 +43,8 @@ class Visitor(ABC):
 class Visits:
     """A pipeline takes micro-batches in turns, forward and backward. Only the hooks of one visit are ever in place."""
 
-    def __init__(self) -> None:
-        self._hooks = ExitStack()
+    def __init__(self, guard: AbstractContextManager[None] = UNGUARDED) -> None:
+        self._hooks, self._guard = ExitStack(), guard
 
     def close(self) -> None:
         self._hooks.close()
@@ -51,18 +52,21 @@ class Visits:
     @contextmanager
     def of(self, visitor: Visitor, chunk: Chunk) -> Iterator[None]:
         def before(_: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-            self.close()
-            hidden = (args[0] if args else options["hidden_states"]) if chunk.is_first else chunk.decoder.input_tensor
-            visitor.forward(chunk, hidden, options.get("packed_seq_params"), self._hooks)
+            with self._guard:
+                self.close()
+                hidden = (args[0] if args else options["hidden_states"]) if chunk.is_first else decoder.input_tensor
+                visitor.forward(chunk, hidden, options.get("packed_seq_params"), self._hooks)
 
         def turn_back(_: Tensor) -> None:
-            self.close()
-            visitor.backward(chunk, self._hooks)
+            with self._guard:
+                self.close()
+                visitor.backward(chunk, self._hooks)
 
         def after(_: Any, __: Any, output: Tensor) -> None:
-            self.close()
-            if output.requires_grad:
-                output.register_hook(turn_back)
+            with self._guard:
+                self.close()
+                if output.requires_grad:
+                    output.register_hook(turn_back)
 
         decoder = chunk.decoder
         with decoder.register_forward_pre_hook(before, with_kwargs=True), decoder.register_forward_hook(after):
@@ -75,8 +79,8 @@ class MegatronPass(RecordedPass, Visitor):
     Values by position are in the layout of `input_ids`, however the host has packed and cut the rows.
     """
 
-    def __init__(self, model: Model, forward: Forward, batch: MicroBatch, cut: Cut) -> None:
-        super().__init__(batch)
+    def __init__(self, model: Model, guard: Guard, forward: Forward, batch: MicroBatch, cut: Cut) -> None:
+        super().__init__(batch, guard)
         self._model, self._forward, self._cut = model, forward, cut
         self._random_states: dict[Chunk, RandomState] = {}
         self._names: list[str] = []
@@ -88,16 +92,23 @@ class MegatronPass(RecordedPass, Visitor):
         self.counted: routers.Counted = {}
         self.is_complete = False
 
-    def run(self, chunk: Chunk, visits: Visits, *args: Any) -> tuple[Any, Callable[..., Any]]:
-        self._random_states[chunk], before = RandomState(self.device), memory.allocated(self.device)
-        with visits.of(self, chunk):
-            output, loss = self._forward(chunk.wrapped, *args)
-        # A stage holds the activations of up to one micro-batch for each stage.
-        stages = self._model.config.pipeline_model_parallel_size
-        self.activation_bytes += stages * max(memory.allocated(self.device) - before, 0)
-        if chunk.is_last:
-            self._keep_outputs(output)
-        return output, loss
+    def run(self, wrapped: nn.Module, visits: Visits, *args: Any) -> tuple[Any, Callable[..., Any]]:
+        """The host's own pass through one chunk. It runs once, whatever else fails."""
+        before = None
+        with ExitStack() as hooks:
+            with self.guard:
+                chunk = self._model.chunk_of(wrapped)
+                hooks.enter_context(visits.of(self, chunk))
+                self._random_states[chunk], before = RandomState(self.device), memory.allocated(self.device)
+            result = self._forward(wrapped, *args)
+        if before is not None:
+            with self.guard:
+                # A stage holds the activations of up to one micro-batch for each stage.
+                stages = self._model.config.pipeline_model_parallel_size
+                self.activation_bytes += stages * max(memory.allocated(self.device) - before, 0)
+                if chunk.is_last:
+                    self._keep_outputs(result[0])
+        return result
 
     def run_again(self, chunk: Chunk, *args: Any) -> Any:
         self._random_states[chunk].restore()
@@ -111,9 +122,9 @@ class MegatronPass(RecordedPass, Visitor):
             self.places = Places(self.batch, hidden, packing, sequence_parallel=self._model.config.sequence_parallel)
             self.routes.places = self.places.sources
         if chunk.is_first and hidden.requires_grad:
-            hidden.register_hook(self._keep_signal)
+            self._on_gradient(hidden, self._keep_signal)
         counted = self.counted if self._model.has_auxiliary_loss else None
-        hooks.enter_context(routers.noting_routes(chunk.routers, self.routes, counted))
+        hooks.enter_context(routers.noting_routes(chunk.routers, self, counted))
         self.backward(chunk, hooks)
 
     def backward(self, chunk: Chunk, hooks: ExitStack) -> None:
@@ -127,7 +138,7 @@ class MegatronPass(RecordedPass, Visitor):
             self.keep([each.detach() for each in self.outputs_in(output)])
         for index, name in enumerate(self._names):
             if output[name].requires_grad:
-                output[name].register_hook(partial(self._keep_whole_cotangent, index))
+                self._on_gradient(output[name], partial(self._keep_whole_cotangent, index))
 
     def _keep_whole_cotangent(self, index: int, grad: Tensor | None) -> None:
         self._keep_cotangent(index, None if grad is None else self._cut(grad))
@@ -136,7 +147,8 @@ class MegatronPass(RecordedPass, Visitor):
         self.signal = self.places.by_input(position_norms(grad))
 
     def _keep_router_loss(self, loss: Tensor) -> bool:
-        self.router_loss = self.router_loss + loss.detach()
+        with self.guard:
+            self.router_loss = self.router_loss + loss.detach()
         return True
 
 

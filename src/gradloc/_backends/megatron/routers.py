@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradloc._backends.megatron.state import replaced
+from gradloc._backends.recorded import RecordedPass
 from gradloc._backends.routes import Routes, compact
 
 Counted = dict[str, Tensor]
@@ -20,19 +21,24 @@ _BELOW_ALL_SCORES = 1e4
 
 
 @contextmanager
-def noting_routes(routers: Mapping[str, Any], routes: Routes, counted: Counted | None) -> Iterator[None]:
+def noting_routes(routers: Mapping[str, Any], recorded: RecordedPass, counted: Counted | None) -> Iterator[None]:
     """Read each router's result, so that it makes no difference how it came about. Fill `counted`, if it is given."""
 
     def routing(layer: str, router: Any, own: Callable[..., Any], logits: Tensor, *args: Any, **options: Any) -> Any:
-        weights, taken = own(logits, *args, **options)
+        result = own(logits, *args, **options)
+        with recorded.guard:
+            note(layer, router, logits, result[1])
+        return result
+
+    def note(layer: str, router: Any, logits: Tensor, taken: Tensor) -> None:
         scores = logits.detach().float().view_as(taken)
         if counted is not None:
             counted[layer] = compact(scores.topk(router.topk).indices, scores.shape[1])
         if router.expert_bias is not None:
             scores = scores.sigmoid() + router.expert_bias
         # Where a full expert has dropped a token, that expert is the best of those that were not taken.
-        routes.keep(layer, torch.where(taken, scores, scores - _BELOW_ALL_SCORES).topk(router.topk).indices, scores)
-        return weights, taken
+        experts = torch.where(taken, scores, scores - _BELOW_ALL_SCORES).topk(router.topk).indices
+        recorded.routes.keep(layer, experts, scores)
 
     with _around_routing(routers, routing):
         yield

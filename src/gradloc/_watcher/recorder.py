@@ -1,0 +1,48 @@
+"""Collect the passes of one optimizer step."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
+
+from gradloc._backends.base import Backend
+from gradloc._backends.recorded import RecordedPass
+from gradloc._backends.torch_backend import TorchBackend
+from gradloc._batch import MicroBatch
+
+T = TypeVar("T")
+
+
+class Recorder:
+    """It holds the passes from their forward half until their step is finished."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.passes: list[RecordedPass] = []
+        self._rows_in_epoch = Counter[int]()
+
+    def record(self, forward: Callable[[], T], batch: MicroBatch) -> T:
+        backend = self._backend
+        assert isinstance(backend, TorchBackend)
+        with backend.guard:
+            latest = next((each for each in reversed(self.passes) if each.had_backward), None)
+            if latest is not None and latest.was_discarded():
+                self.passes = []
+        result, recorded = backend.record(forward, batch)
+        if recorded is not None:
+            self.passes.append(recorded)
+        return result
+
+    def take(self, epoch: int) -> list[RecordedPass]:
+        """The step's passes, without those that never had a backward pass. Rows are counted within an epoch."""
+        passes, self.passes = self.passes, []
+        if self._backend.guard.error is None:  # or else a hook may have missed a backward pass
+            passes = [each for each in passes if each.had_backward] or passes
+        for each in passes:
+            first = self._rows_in_epoch[epoch]
+            self._rows_in_epoch[epoch] += len(each.rows)
+            if each.batch.rows is None:
+                each.rows = range(first, self._rows_in_epoch[epoch])
+        return passes
+
+    def end_batch(self) -> None:
+        self._rows_in_epoch.clear()
