@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from gradloc._batch import MicroBatch
+from gradloc.hosts._trl_rewards import Rewards
 
 _INDEX, _IDENTITIES = "gradloc_index", "gradloc_identities"
 _SAMPLE_COLUMNS = ("index", "id", "uid", "data_source")
@@ -31,7 +33,7 @@ LOSS_TYPES = {name: divisor for names, divisor in _DIVISORS.items() for name in 
 class _Identity(NamedTuple):
     row: int
     sample: dict[str, Any]
-    group: tuple[int, int]
+    group: tuple[int, int] | None
     reward: float
 
 
@@ -56,34 +58,29 @@ def numbered_loader(trainer: Any, make_loader: Callable[..., Any], dataset: Any,
 
 
 def generate_with_identities(
-    trainer: Any, generate: Callable[..., dict[str, Any]], examples: list[dict[str, Any]]
+    trainer: Any, scoring: Rewards, generate: Callable[..., dict[str, Any]], examples: list[dict[str, Any]]
 ) -> dict[str, Any]:
     """Add a list to the generation batch, which TRL then shuffles and splits along with its tensors."""
     samples = [_sample(example) for example in examples]
-    batch = generate([{name: value for name, value in each.items() if name != _INDEX} for each in examples])
+    plain = [{name: value for name, value in each.items() if name != _INDEX} for each in examples]
+    batch, rewards = scoring.of(partial(generate, plain))
     if len(batch["completion_ids"]) != len(examples):  # a subclass has filtered the rows
         return batch
-    first = trainer.accelerator.process_index * len(examples)
-    rewards = _rewards(trainer, first, len(examples))
-    batch[_IDENTITIES] = [
-        _Identity(row, sample, (trainer._step, (first + row) // trainer.num_generations), rewards[row])
-        for row, sample in enumerate(samples)
+    first, args = trainer.accelerator.process_index * len(examples), trainer.args
+    # TRL leaves a row without a score out of its group's mean and deviation.
+    groups = [
+        None if rewards and math.isnan(rewards[row]) else (trainer._step, (first + row) // trainer.num_generations)
+        for row in range(len(examples))
     ]
+    if rewards is None or args.gradient_accumulation_steps % args.steps_per_generation:
+        rewards = [math.nan] * len(examples)  # a step may hold only part of a group, whose spread would mislead
+    batch[_IDENTITIES] = [_Identity(row, *each) for row, each in enumerate(zip(samples, groups, rewards, strict=True))]
     return batch
 
 
 def _sample(example: dict[str, Any]) -> dict[str, Any]:
     own = {name: example[name] for name in _SAMPLE_COLUMNS if isinstance(example.get(name), str | int)}
     return ({"index": example[_INDEX]} if _INDEX in example else {}) | own
-
-
-def _rewards(trainer: Any, first: int, count: int) -> list[float]:
-    """From TRL's table of completions. NaN where a step holds only part of a group, whose spread would mislead."""
-    total, args = count * trainer.accelerator.num_processes, trainer.args
-    columns = [list(trainer._logs["rewards"].get(name, ()))[-total:] for name in trainer.reward_func_names]
-    if args.gradient_accumulation_steps % args.steps_per_generation or {len(each) for each in columns} != {total}:
-        return [math.nan] * count
-    return (torch.tensor(columns).T * trainer.reward_weights.cpu()).nansum(dim=1)[first : first + count].tolist()
 
 
 def describe(trainer: Any, inputs: dict[str, Any]) -> MicroBatch:

@@ -21,6 +21,7 @@ from gradloc.hosts import _startup, _trl_batch
 from gradloc.hosts._trl_host import TrlHost
 from gradloc.hosts._trl_loggers import TrainerLoggers
 from gradloc.hosts._trl_refusals import NEWEST, OLDEST, TAP, problems_with, untapped
+from gradloc.hosts._trl_rewards import Rewards, normalizes_each_function
 from gradloc.hosts._wrapping import wrap
 
 __all__ = ["attach"]
@@ -68,7 +69,7 @@ class _Hooks(TrainerCallback):
         self._resumed: tuple[str, LearningRate] | None = None  # the checkpoint, and the rate from before its loading
         self._inputs: dict[str, Any] | None = None  # the micro-batch whose loss is being computed
         self._taps = 0
-        self._loggers = TrainerLoggers(trainer)
+        self._loggers, self._rewards = TrainerLoggers(trainer), Rewards(trainer)
         self._of_batch: dict[str, float] = {}
         self._outcome: Outcome | None = None  # set from the last backward pass to the end of the step
         wrap(trainer, "_get_dataloader", partial(_trl_batch.numbered_loader, trainer))
@@ -98,8 +99,10 @@ class _Hooks(TrainerCallback):
     def _generate(self, generate: Callable[..., dict[str, Any]], examples: list[dict[str, Any]]) -> dict[str, Any]:
         if not self._trainer.model.training:
             return generate(examples)
-        batch = _trl_batch.generate_with_identities(self._trainer, generate, examples)
+        batch = _trl_batch.generate_with_identities(self._trainer, self._rewards, generate, examples)
         logged = {name: self._logged(key) for name, key in _BATCH_METRICS.items()}
+        if normalizes_each_function(self._trainer):
+            logged["reward_std"] = self._logged("reward_std")
         self._of_batch = {name: values[-1] for name, values in logged.items() if values}
         return batch
 

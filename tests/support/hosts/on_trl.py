@@ -39,7 +39,7 @@ class OwnForward(SceneTrainer):
         return model(inputs["completion_ids"], labels=inputs["completion_ids"]).loss
 
 
-def build(scene, folder, *, trainer_class=SceneTrainer, vllm=True, **config):
+def build(scene, folder, *, trainer_class=SceneTrainer, vllm=True, rewards=None, **config):
     """`config` holds arguments of `GRPOConfig`, and these switches."""
     switches = ("lora", "experts", "scaler", "bucket_views", "streamed", "fsdp2")
     lora, experts, scaler, bucket_views, streamed, fsdp2 = (config.pop(name, False) for name in switches)
@@ -90,7 +90,7 @@ def build(scene, folder, *, trainer_class=SceneTrainer, vllm=True, **config):
         processing_class=tiny_tokenizer(),
         train_dataset=dataset.to_iterable_dataset() if streamed else dataset,
         eval_dataset=dataset,
-        reward_funcs=reward,
+        reward_funcs=rewards or reward,
         rollout_func=sample,
         peft_config=LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM") if lora else None,
     )
