@@ -29,7 +29,7 @@ class Rewards:
     def of(self, generate: Callable[[], dict[str, Any]]) -> tuple[dict[str, Any], list[float] | None]:
         """Generate a batch. Return it, and the reward behind the advantage of each of this process's rows.
 
-        A reward is NaN where no function gave a score. There are none if a subclass has scored the batch in another way.
+        A reward is NaN where no function gave a score. There are none if a subclass scored the batch in another way.
         """
         self._scorings = scorings = []
         try:

@@ -17,7 +17,7 @@ from gradloc.hosts._loggers import News
 from gradloc.hosts._verl_batch import Layout
 from gradloc.hosts._verl_host import PluginHost
 from gradloc.hosts._verl_loggers import as_name
-from gradloc.hosts._verl_settings import CONFIG_KEY, ROW_KEY, STEP_KEY
+from gradloc.hosts._verl_settings import CONFIG_KEY, MORE_KEY, ROW_KEY, STEP_KEY
 from gradloc.hosts._verl_steps import StepNumbers
 from gradloc.hosts._wrapping import wrap
 
@@ -41,6 +41,7 @@ class EngineHooks(ABC):
         self._global_step = self._rows_trained = 0
         self._batch_rows: int | None = None  # set for the length of an update
         self._step_rows, self._last_step = 0, False
+        self._more_updates = False  # the global step goes on after this update
         self._stop: Outcome | None = None
         self._metrics: dict[str, float] = {}
         self._news = News()
@@ -73,10 +74,11 @@ class EngineHooks(ABC):
         if self._stop is not None:
             # Only a recipe with its own loop gets here: verl's trainers have saved a checkpoint and ended.
             raise RuntimeError(f"GradLoc {_startup.stop_message(self._global_step, self._stop.record)}")
-        step, values, temperature = (
-            tensordict_utils.get_non_tensor_data(data, key, None) for key in (STEP_KEY, CONFIG_KEY, "temperature")
+        step, more, values, temperature = (
+            tensordict_utils.get_non_tensor_data(data, key, None)
+            for key in (STEP_KEY, MORE_KEY, CONFIG_KEY, "temperature")
         )
-        self._global_step = self._steps.next(step)
+        self._global_step, self._more_updates = self._steps.next(step), bool(more)
         self._host.read_driver(values, temperature)
         self._batch_rows, self._rows_trained, self._metrics = len(data), 0, {}
         data[ROW_KEY] = torch.arange(len(data))
@@ -85,7 +87,7 @@ class EngineHooks(ABC):
         finally:
             self._batch_rows = None
             del data[ROW_KEY]
-        if step is not None:  # only `TrainerHooks` takes text out of the metrics
+        if step is not None and self._metrics:  # only the hooks on a trainer take text out of the metrics
             self._metrics |= as_name(self._news.after_step(self._monitor.said, self._monitor.conclusion))
         if output is not None:
             tensordict_utils.get(output, "metrics").update({"gradloc/stopped": 0.0} | self._metrics)
@@ -102,7 +104,7 @@ class EngineHooks(ABC):
     def _optimizer_step(self, optimizer_step: Callable[[], float]) -> float:
         outcome = self._stop
         if self._batch_rows is None:  # the caller makes single steps, and each counts as a global one
-            self._global_step, self._last_step = self._steps.next(None), True
+            self._global_step, self._last_step, self._more_updates = self._steps.next(None), True, False
         if outcome is None:
             outcome = self._finish_step(self._rows_trained // self._batch_rows if self._batch_rows else 0)
             if outcome.stop:  # verl's loop cannot be left, so the batch's other steps run and are not applied
@@ -113,7 +115,8 @@ class EngineHooks(ABC):
         self._rows_trained, self._step_rows = self._rows_trained + self._step_rows, 0
         norm = optimizer_step() if outcome.apply else outcome.grad_norm
         self._check_norm(norm)
-        if self._last_step:  # here the model is still on its device, which the optional pass needs
+        if self._last_step and (self._stop is not None or not self._more_updates):
+            # Here the model is still on its device, which the optional pass needs.
             self._metrics = self._monitor.finish_batch()
         return norm
 

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from gradloc._log import Log
 from gradloc.hosts._loggers import Texts, TextWriter
 from gradloc.hosts._wrapping import wrap
 
@@ -25,14 +26,15 @@ def as_name(texts: Texts) -> dict[str, Any]:
 class DriverLoggers:
     """Holds text back until the trainer logs its metrics, so that both have the same step.
 
-    W&B drops whatever comes with an earlier step than it has seen. A trainer keeps its `Tracking` in a local variable,
-    so the hooks are on the class.
+    W&B drops whatever comes with an earlier step than it has seen. A trainer may keep its `Tracking` in a local
+    variable, so the hooks are on the class.
     """
 
     def __init__(self) -> None:
         from verl.utils.tracking import Tracking
 
         self._waiting, self._writer = Texts(), TextWriter()
+        self._held: dict[str, Any] = {}
         self._latest: Callable[[], Any] = lambda: None
         wrap(Tracking, "__init__", self._build)
         wrap(Tracking, "log", self._log)
@@ -45,16 +47,27 @@ class DriverLoggers:
             for tag, sentences in json.loads(sent).items():
                 self._waiting.setdefault(tag, []).extend(sentences)
 
-    def write_now(self, step: int) -> None:
-        """For a run that ends before its trainer logs again."""
-        self._write(self._latest(), step)
+    def hold(self, metrics: dict[str, Any]) -> None:
+        """Add these metrics to the next that the trainer logs, in place of any that are still held."""
+        self._held = metrics
+
+    def log_now(self, tracking: Any, metrics: dict[str, Any], step: int) -> None:
+        """For a run that ends before its trainer logs again. Without a `tracking`, the latest that was built serves."""
+        from verl.utils.metric import reduce_metrics
+
+        self._held = {}
+        numbers = {name: value for name, value in metrics.items() if not isinstance(value, dict)}  # not DAPO's table
+        if (tracking := tracking or self._latest()) is not None:
+            with Log(rank=0).surviving("could not log the last step's metrics"):
+                tracking.log(data=reduce_metrics(numbers), step=step)
 
     def _build(self, build: Callable[..., None], tracking: Any, *args: Any, **kwargs: Any) -> None:
         build(tracking, *args, **kwargs)
         self._latest = weakref.ref(tracking)  # verl closes its loggers when the object dies
 
     def _log(self, log: Callable[..., None], tracking: Any, data: Any, step: int, *args: Any, **kwargs: Any) -> None:
-        log(tracking, data, step, *args, **kwargs)
+        held, self._held = self._held, {}
+        log(tracking, {**data, **held} if held else data, step, *args, **kwargs)
         self._write(tracking, step)
 
     def _write(self, tracking: Any, step: int) -> None:

@@ -1,8 +1,8 @@
 """The `verl.plugins` entry point. verl imports it in every process, so it imports nothing of verl's or torch's.
 
-It waits for four of verl's modules, and wraps a constructor in each. The wrappers pass straight through unless the
-actor's config holds a GradLoc setting. Without this module verl rejects those settings as unknown, so no process can
-be asked for GradLoc and train without it.
+It waits for five of verl's modules, and wraps a step of the set-up in each. The wrappers pass straight through unless
+the actor's config holds a GradLoc setting. Without this module verl rejects those settings as unknown, so no process
+can be asked for GradLoc and train without it.
 """
 
 import sys
@@ -63,28 +63,35 @@ def _build_worker(build: Callable[..., None], worker: Any, *args: Any, **kwargs:
 def _build_trainer(build: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     build(trainer, *args, **kwargs)
     if requested(trainer.config.actor_rollout_ref.actor):
-        from gradloc.hosts._verl_trainer import TrainerHooks
+        from gradloc.hosts._verl_trainer import attach
 
-        TrainerHooks(trainer)
+        attach(trainer)
 
 
 def _actor_configs(module: ModuleType) -> list[type]:
     return [each for each in vars(module).values() if isinstance(each, type) and issubclass(each, module.ActorConfig)]
 
 
-_HOOKS: dict[str, tuple[Callable[[ModuleType], Sequence[type]], Callable[..., None]]] = {
-    "verl.workers.config.actor": (_actor_configs, _build_actor_config),
-    "verl.workers.engine_workers": (lambda module: [module.TrainingWorker], _build_worker),
-    "verl.trainer.ppo.v1.trainer_base": (lambda module: [module.PPOTrainer], _build_trainer),
-    "verl.trainer.ppo.ray_trainer": (lambda module: [module.RayPPOTrainer], _build_trainer),
+# For each module: its classes, their method, and what goes around it.
+_HOOKS: dict[str, tuple[Callable[[ModuleType], Sequence[type]], str, Callable[..., None]]] = {
+    "verl.workers.config.actor": (_actor_configs, "__init__", _build_actor_config),
+    "verl.workers.engine_workers": (lambda module: [module.TrainingWorker], "__init__", _build_worker),
+    "verl.trainer.ppo.v1.trainer_base": (lambda module: [module.PPOTrainer], "__init__", _build_trainer),
+    "verl.trainer.ppo.ray_trainer": (lambda module: [module.RayPPOTrainer], "__init__", _build_trainer),
+    # The one-step-off and fully asynchronous trainers never call their base's constructor.
+    "verl.experimental.separation.ray_trainer": (
+        lambda module: [module.SeparateRayPPOTrainer],
+        "_init_resource_pools",
+        _build_trainer,
+    ),
 }
 
 
 def _hook(module: ModuleType) -> None:
-    classes, around = _HOOKS[module.__name__]
+    classes, method, around = _HOOKS[module.__name__]
     try:
         for each in classes(module):
-            wrap(each, "__init__", around)
+            wrap(each, method, around)
     except AttributeError:
         # Another version of verl must still import. If it is asked for GradLoc, it fails on the unknown settings, or
         # its trainer finds that no worker has attached.

@@ -7,6 +7,7 @@ from gradloc._settings import Settings, settings_from
 _TOP_LEVEL = ("grad_norm_threshold", "bisect_budget_steps", "bisect_dump_dir", "spike_detection")
 KEYS = (*_TOP_LEVEL, "gradloc")
 STEP_KEY, CONFIG_KEY = "gradloc_global_step", "gradloc_config"
+MORE_KEY = "gradloc_more_updates"  # the global step goes on after this update
 ROW_KEY = "gradloc_row"
 STRATEGIES, STRATEGY_CHOICE = ("fsdp", "fsdp2", "megatron"), "fsdp, fsdp2 or megatron"
 

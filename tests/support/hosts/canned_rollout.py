@@ -1,7 +1,7 @@
 """A rollout for verl 0.9.1's trainer on CPU, with a planted fault. Name it in `VERL_USE_EXTERNAL_MODULES`.
 
 It answers with random tokens, at the log-prob that an untrained model gives every token. In the first answer to
-`PLANTED_PROMPT`, it lowers that of one token by 10.
+each prompt as long as `PLANTED_PROMPT`, it lowers that of one token by 10.
 """
 
 import functools
@@ -18,7 +18,7 @@ import support.hosts.cpu_platform  # noqa: F401
 
 PLANTED_PROMPT, PLANTED_POSITION = "the longest of all prompts", 5
 _VOCABULARY = 258
-_random, _planted = random.Random(0), []
+_random, _planted = random.Random(0), set()
 
 
 class Weights(BaseRollout):
@@ -35,8 +35,8 @@ class Weights(BaseRollout):
 async def generate(prompt_ids, **_):
     ids = [_random.randrange(2, _VOCABULARY) for _ in range(_random.randrange(8, 16))]
     log_probs = [-math.log(_VOCABULARY)] * len(ids)
-    if len(prompt_ids) > len(PLANTED_PROMPT) and not _planted:
-        _planted.append(True)
+    if len(prompt_ids) > len(PLANTED_PROMPT) and tuple(prompt_ids) not in _planted:
+        _planted.add(tuple(prompt_ids))
         log_probs[PLANTED_POSITION] -= 10
     return TokenOutput(token_ids=ids, log_probs=log_probs, stop_reason="completed", extra_fields={"global_steps": 0})
 
