@@ -124,9 +124,14 @@ class _Hooks(TrainerCallback):
         if self._inputs is None or not torch.is_grad_enabled():
             return score(*args, **kwargs)
         self._taps += 1
-        batch = _trl_batch.describe(self._trainer, self._inputs)
-        outputs = self._monitor.record(partial(score, *args, **kwargs), batch)
-        _trl_batch.complete(self._trainer, self._inputs, batch, outputs[0].detach())
+        monitor, batch = self._monitor, None
+        with monitor.guard:
+            batch = _trl_batch.describe(self._trainer, self._inputs)
+        if batch is None:
+            return score(*args, **kwargs)
+        outputs = monitor.record(partial(score, *args, **kwargs), batch)
+        with monitor.guard:
+            _trl_batch.complete(self._trainer, self._inputs, batch, outputs[0].detach())
         return outputs
 
     def _training_step(self, training_step: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
