@@ -7,10 +7,13 @@ from pathlib import Path
 from gradloc._record import Record
 from gradloc._storage import ROWS_SUFFIX
 from gradloc._tools.replay.result import CannotReplay
+from gradloc._tools.report.checkpoints import checkpoints_in
 from gradloc._tools.report.load import Unreadable, load
-from gradloc._tools.report.overview import checkpoints_in
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model.bin", "pytorch_model-*.bin", "adapter_model.*")
+_CONFIGS = ("config.json", "adapter_config.json", "lora_adapter/*")
+# A repository often holds its weights in several formats. The second is fetched only if it lacks the first.
+_HUB_WEIGHTS = (("model*.safetensors", "model.safetensors.index.json", "adapter_model.*"), ("pytorch_model*.bin*",))
 
 
 def read_record(path: Path) -> Record:
@@ -54,13 +57,13 @@ def _stopped(record: Record) -> bool:
 
 
 def model_folder(given: str | os.PathLike[str], record: Record) -> Path:
-    """The folder that transformers can load: the one given, or its place in a verl checkpoint."""
+    """The folder that transformers can load: the one given, its place in a verl checkpoint, or a hub's model."""
     path = Path(given).expanduser()
     if not path.is_dir():
-        raise CannotReplay(f"{path} is not a folder. Give a model in transformers' format. {which_checkpoint(record)}")
+        return _from_hub(given, record)
     actor = path / "actor" if (path / "actor").is_dir() else path
     for folder in (path, actor / "huggingface", actor / "model" / "huggingface"):
-        if any(next(folder.glob(pattern), None) for pattern in _WEIGHTS):
+        if _has_weights(folder):
             return folder
     if saved := checkpoints_in(path):
         earlier = [each.path for each in saved if each.step < record.global_step + _stopped(record)]
@@ -69,6 +72,36 @@ def model_folder(given: str | os.PathLike[str], record: Record) -> Path:
     if actor.name == "huggingface":  # verl puts the config there even when the weights are elsewhere
         actor = actor.parent.parent if actor.parent.name == "model" else actor.parent
     raise CannotReplay(f"{path} holds no weights in transformers' format. {_conversion(actor)}")
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(next(folder.glob(pattern), None) for pattern in _WEIGHTS)
+
+
+def _from_hub(given: str | os.PathLike[str], record: Record) -> Path:
+    """The model's folder in the hub's cache. What can only be a path is not sent to the hub."""
+    from huggingface_hub import errors, snapshot_download
+
+    name = os.fspath(given)
+    cure = f"Give a model in transformers' format, as a folder or a hub name. {which_checkpoint(record)}"
+    no_folder = CannotReplay(f"{name} is not a folder. {cure}")
+    if not isinstance(given, str) or os.path.exists(name):
+        raise no_folder
+    for weights in _HUB_WEIGHTS:
+        try:
+            folder = Path(snapshot_download(name, allow_patterns=[*_CONFIGS, *weights]))
+        except errors.HFValidationError:
+            raise no_folder from None
+        except Exception as error:  # its HTTP client's own errors come through too, and the client varies by version
+            why = (
+                "the hub has no such model, or shows it only after `hf auth login`"
+                if isinstance(error, errors.RepositoryNotFoundError)
+                else f"no model of that name is cached or could be fetched from the hub ({type(error).__name__})"
+            )
+            raise CannotReplay(f"{name} is not a folder, and {why}. {cure}") from error
+        if _has_weights(folder):
+            return folder
+    raise CannotReplay(f"{name} is not a folder, and no weights were found for the hub's model of that name. {cure}")
 
 
 def _conversion(folder: Path) -> str:

@@ -26,7 +26,7 @@ _RATIOS = ("importance_weight", "policy_ratio")
 
 def match_weights(recorded: Tensor, variants: Sequence[Tensor]) -> Match:
     """All are log-probs of the same tokens. Rounding is as large as the variants' distance from the first."""
-    if not len(recorded):
+    if not variants:
         return Match("unchecked")
     finite = [each for each in variants if bool(each.isfinite().all())]
     gap = min((float((each - recorded).abs().mean()) for each in finite), default=math.inf)
@@ -43,6 +43,8 @@ def judge(target: Target, variants: Sequence[Measured], conditions: Conditions, 
         return _bad_in_loss(source, conditions)
     if match.state == "different":
         return "unknown", "The model does not give the recorded log-probs, so its gradient says nothing of the spike."
+    if not variants:
+        return "unknown", "No variant could run on it. The warnings say why."
     reference, alike = variants[0], [each for each in variants if _reproduces(each, target)]
     if reference.precision != "float32":
         return "unknown", "Float32 did not run, so nothing shows what rounding does. Try --device cpu."

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradloc._saved import Conditions, SavedRow
+from gradloc._tools.replay.lean import Pass, recomputing
 from gradloc._tools.replay.targets import Target, counted
 
 _FITTED_TOKENS = 256
@@ -22,37 +23,57 @@ class Scorer:
     temperature: float
     counts_padding: bool  # whether positions are columns, as they are when a model is given no position ids
 
-    def logits(self, row: SavedRow, chosen: Tensor) -> Tensor:
-        """Those that predict the chosen tokens, before the temperature."""
+    def _forward(self, row: SavedRow, chosen: Tensor, *, to_the_end: bool = False) -> Pass:
+        """For the logits that predict the chosen tokens. It stops after the last, unless later ones can matter."""
         device, attended = self.model.device, row.attention_mask.long()
         positions = row.columns.long() if self.counts_padding else (attended.cumsum(0) - 1).clamp(min=0)
         inputs = {"input_ids": row.input_ids.long(), "attention_mask": attended, "position_ids": positions}
-        output = self.model(**{name: each[None].to(device) for name, each in inputs.items()}, use_cache=False)
-        return output.logits[0, (chosen.nonzero().flatten() - 1).to(device)].float()
+        predicting = chosen.nonzero().flatten() - 1
+        # Leading padding has nothing to attend to, so eager attention spreads it over the whole row.
+        causal = len(predicting) and attended[: predicting[0] + 1].any() and not _depends_on_length(self.model)
+        end = int(predicting[-1]) + 2 if causal and not to_the_end else None
+        inputs = {name: each[None, :end].to(device) for name, each in inputs.items()}
+        return Pass(self.model, inputs, predicting.to(device))
 
     @torch.no_grad()
     def log_probs(self, row: SavedRow) -> Tensor:
         """Of the tokens that count in the loss."""
-        return _score(self.logits(row, counted(row)), row.input_ids[counted(row)], self.temperature)[0].cpu()
+        ids = row.input_ids[counted(row)]
+        with recomputing(self.model):
+            parts = self._forward(row, counted(row)).logits()
+            return torch.cat([_score(logits, ids[part], self.temperature)[0].cpu() for part, logits in parts])
 
     @torch.enable_grad()
     def measure(self, target: Target, conditions: Conditions) -> tuple[float, float]:
         """The mean log-prob and the gradient's norm."""
         # Float16 overflows and underflows where training did only if the signal has the size that it had on its rank.
         scale = conditions.loss_scale * conditions.data_size if self.model.dtype == torch.float16 else 1.0
-        scores = []
-        for row, chosen in target.parts:
-            log_probs, all_tokens = _score(self.logits(row, chosen), row.input_ids[chosen], self.temperature)
-            of_log_probs, of_entropy = (each[chosen].to(log_probs.device) * scale for each in _cotangents(row, target))
-            loss = (log_probs * of_log_probs).sum()
-            if bool(of_entropy.any()):
-                loss -= ((all_tokens.exp() * all_tokens).sum(dim=-1) * of_entropy).sum()
+        try:
+            with recomputing(self.model):
+                scores = torch.cat([self._backward(row, chosen, target, scale) for row, chosen in target.parts])
+            grads = [each.grad for each in self.model.parameters() if each.grad is not None]
+            square = sum(float(torch.linalg.vector_norm(each, dtype=torch.float64).square()) for each in grads)
+        finally:
+            self.model.zero_grad(set_to_none=True)
+        return float(scores.mean()), math.sqrt(square) / scale
+
+    def _backward(self, row: SavedRow, chosen: Tensor, target: Target, scale: float) -> Tensor:
+        """Add one row's gradient to the model's, and return the chosen tokens' log-probs."""
+        # A mask does not stop a NaN, so a later token can be what spoilt the gradient of an earlier one.
+        forward = self._forward(row, chosen, to_the_end=not math.isfinite(target.recorded_norm))
+        ids, (of_log_probs, of_entropy) = row.input_ids[chosen], (x[chosen] * scale for x in _cotangents(row, target))
+
+        def through_head(part: slice, logits: Tensor) -> Tensor:
+            log_probs, all_tokens = _score(logits, ids[part], self.temperature)
+            loss = (log_probs * of_log_probs[part].to(logits.device)).sum()
+            if bool(of_entropy[part].any()):
+                loss -= ((all_tokens.exp() * all_tokens).sum(dim=-1) * of_entropy[part].to(logits.device)).sum()
             loss.backward()
-            scores.append(log_probs.detach().cpu())
-        grads = [each.grad for each in self.model.parameters() if each.grad is not None]
-        square = sum(float(torch.linalg.vector_norm(each, dtype=torch.float64).square()) for each in grads)
-        self.model.zero_grad(set_to_none=True)
-        return float(torch.cat(scores).mean()), math.sqrt(square) / scale
+            return log_probs.detach().cpu()
+
+        scores = [through_head(*each) for each in forward.logits()]
+        forward.backward()
+        return torch.cat(scores)
 
     @torch.no_grad()
     def calibrated(self, row: SavedRow, *, fit_temperature: bool) -> "Scorer":
@@ -61,11 +82,17 @@ class Scorer:
         ids, recorded = row.input_ids[chosen], row.log_probs[chosen]
         fits = []
         for scorer in (self, replace(self, counts_padding=not self.counts_padding)):
-            logits = scorer.logits(row, chosen)
+            with recomputing(self.model):
+                logits = torch.cat([each for _, each in scorer._forward(row, chosen).logits()])
             temperatures = [self.temperature, *([_temperature(logits, ids, recorded)] if fit_temperature else [])]
             fits += [(_gap(logits, ids, recorded, each), replace(scorer, temperature=each)) for each in temperatures]
         enough = _BETTER * min(gap for gap, _ in fits) + 1e-4
         return next((scorer for gap, scorer in fits if gap <= enough), self)
+
+
+def _depends_on_length(model: Any) -> bool:
+    """These two kinds of rotary embedding choose their frequencies by the row's last position."""
+    return any(getattr(each, "rope_type", None) in ("dynamic", "longrope") for each in model.modules())
 
 
 def _cotangents(row: SavedRow, target: Target) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ _MATCHES = {
     "same": f"They are the spike's weights, as far as rounding lets one tell: {_GAP}",
     "near": f"They are near the spike's weights, but not the same: {_GAP}",
     "different": f"They do not fit the record: {_GAP}",
-    "unchecked": "They cannot be checked against the record, which has no row with finite log-probs.",
+    "unchecked": "They cannot be checked against the record: no row with finite log-probs could be run.",
 }
 
 

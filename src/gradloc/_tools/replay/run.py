@@ -3,7 +3,9 @@
 import gc
 import math
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +27,9 @@ def replay(record: str | os.PathLike[str], model: str | os.PathLike[str], *, dev
 
     Args:
         record: a `spike_*.json` file, with its `.safetensors` file beside it.
-        model: a folder in transformers' format, with the weights from just before the spike.
-        device: by default the GPU, if there is one. It must hold the model and its gradient in float32.
+        model: a folder in transformers' format or a name on the Hugging Face Hub, with the weights from just before
+            the spike.
+        device: by default the GPU, if there is one. What does not fit on it is left out, with a warning.
 
     Returns:
         An object with the fields of `gradloc replay --json`. `print` shows it as the command does.
@@ -40,68 +43,71 @@ def replay(record: str | os.PathLike[str], model: str | os.PathLike[str], *, dev
     trials = _Trials(spike, saved, folder, _device(device))
     trials.run_all()
 
-    recorded = _joined([row.log_probs[counted(row)] for row in trials.witnesses])
     result = Replay(
         record=str(path),
         model=str(folder),
         global_step=spike.global_step,
         trained_in=saved.conditions.precision,
         temperature=trials.scorer.temperature,
-        weights=match_weights(recorded, [each.witnessed for each in trials.done]),
+        weights=match_weights(_joined([row.log_probs[counted(row)] for row in trials.witnesses]), trials.witnessed),
         warnings=list(dict.fromkeys(trials.warnings)),
     )
-    for index, target in enumerate(trials.targets):
-        _add(result, target, [each.measured[index] for each in trials.done], saved)
+    for target, variants in trials.measured.items():
+        _add(result, target, variants, saved)
     _conclude(result, spike, saved)
     return result
 
 
-@dataclass(frozen=True)
-class _Trial:
-    witnessed: Tensor
-    measured: list[Measured]  # for each target
-
-
 class _Trials:
-    """Holds one model at a time. A variant that cannot run becomes a warning."""
+    """Holds one model at a time. What cannot run becomes a warning, and the rest goes on."""
 
     def __init__(self, record: Record, saved: SavedRows, folder: Path, device: torch.device) -> None:
         self._record, self._saved, self._folder, self._device = record, saved, folder, device
-        self.targets, self.witnesses = targets_of(record, saved), witnesses(record, saved)
+        self.witnesses = witnesses(record, saved)
         self.scorer = Scorer(None, saved.conditions.temperature or 1.0, (record.host or "").startswith("trl"))
-        self.done: list[_Trial] = []
+        self.measured: dict[Target, list[Measured]] = {each: [] for each in targets_of(record, saved)}
+        self.witnessed: list[Tensor] = []  # the witnesses' log-probs, in each variant
         self.warnings: list[str] = []
+        self._reasons: list[str] = []
 
     def run_all(self) -> None:
-        errors = []
         for precision in models.precisions(self._saved.conditions.precision):
             for attention in models.kernels(precision, self._device):
-                try:
-                    self.done.append(self._run(precision, attention))
-                except CannotReplay:
-                    raise
-                except Exception as error:  # a model can lack a kernel, and a device the memory
-                    errors.append(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
-                    self.warnings.append(f"{precision} with {attention} attention did not run ({errors[-1]}).")
+                with self._or_left_out(f"{precision} with {attention} attention did not run"):
+                    self._run(precision, attention)
                 if self._device.type != "cpu":
                     gc.collect()
-        if not self.done:
+        if not self.witnessed and not any(self.measured.values()):
             raise CannotReplay(
-                f"The model in {self._folder} cannot be run on {self._device} ({errors[0]}). A replay needs a causal "
-                "language model that transformers 4.56 or later knows, and room for it and its gradient."
+                f"The model in {self._folder} cannot be run on {self._device}: {self._reasons[0]} A replay needs a "
+                "causal language model that transformers 4.56 or later knows, and room for it and its gradient."
             )
 
-    def _run(self, precision: str, attention: str) -> _Trial:
+    def _run(self, precision: str, attention: str) -> None:
         model, missing = models.load_model(self._folder, precision, attention, self._device)
         models.train_as_recorded(model, self._record)
+        self._check(model, missing)
         scorer, conditions = replace(self.scorer, model=model), self._saved.conditions
-        if not self.done:
-            self._check(model, missing)
-            if self.witnesses:
-                scorer = scorer.calibrated(self.witnesses[0], fit_temperature=conditions.temperature is None)
-                self.scorer = replace(scorer, model=None)
-        measured = [Measured(precision, attention, *scorer.measure(each, conditions)) for each in self.targets]
-        return _Trial(_joined([scorer.log_probs(row) for row in self.witnesses]), measured)
+        variant = f"{precision} with {attention} attention"
+        if self.witnesses:
+            with self._or_left_out(f"{variant} did not check the weights"):
+                if not self.witnessed:
+                    scorer = scorer.calibrated(self.witnesses[0], fit_temperature=conditions.temperature is None)
+                    self.scorer = replace(scorer, model=None)
+                self.witnessed.append(_joined([scorer.log_probs(row) for row in self.witnesses]))
+        for target, variants in self.measured.items():
+            with self._or_left_out(f"{variant} did not run on rank {target.entry.rank}, row {target.entry.row}"):
+                variants.append(Measured(precision, attention, *scorer.measure(target, conditions)))
+
+    @contextmanager
+    def _or_left_out(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except CannotReplay:
+            raise
+        except Exception as error:  # a model can lack a kernel, and a device the memory
+            self._reasons.append(_reason(error, self._device))
+            self.warnings.append(f"{what}: {self._reasons[-1]}")
 
     def _check(self, model: Any, missing: list[str]) -> None:
         size = model.get_input_embeddings().num_embeddings
@@ -115,9 +121,19 @@ class _Trials:
             self.warnings.append(f"The folder lacks {len(missing)} of the model's weights, such as {missing[0]}.")
 
 
+def _reason(error: Exception, device: torch.device) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        return f"it does not fit in the memory of {device}. Free that device, or give another, such as --device cpu."
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+        return "it does not fit in this machine's main memory."
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line.rstrip('.')}."
+
+
 def _device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
         raise CannotReplay(f"There is no device {name!r} here. Give cpu, or a GPU such as cuda:0.") from error
 
@@ -128,7 +144,8 @@ def _joined(pieces: list[Tensor]) -> Tensor:
 
 def _add(result: Replay, target: Target, variants: list[Measured], saved: SavedRows) -> None:
     entry, conditions = target.entry, saved.conditions
-    nearest = next((each for each in reversed(variants) if each.precision == conditions.precision), variants[0])
+    as_trained = [each for each in variants if each.precision == conditions.precision]
+    nearest = next(iter(as_trained[-1:] or variants), Measured("", "", math.nan, math.nan))
     conclusion, explanation = judge(target, variants, conditions, result.weights)
     place = f"rank {entry.rank}, row {entry.row}"
     common = Replayed(
