@@ -116,3 +116,15 @@ def test_a_mixture_in_bfloat16_is_traced_and_unchanged_with_its_weights_offloade
 def test_a_warm_up_is_followed(train):
     results = train([QwenScene(dense=True)] * 3, {}, pp=2, tp=2, **{"optim.lr_warmup_steps": 4})
     assert [reported(results, step)["gradloc/update/warm_up"] for step in (1, 2)] == pytest.approx([0.25, 0.5])
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_after_a_resume_the_configured_rate_is_in_force_only_if_asked_for(train, tmp_path, asked):
+    scenes, saved = [QwenScene(dense=True)] * 2, str(tmp_path / "global_step_2/actor")
+    options = REPLICATED | {"tp": 2, "with_optimizer": True, "checkpoint.save_contents": []}
+    train(scenes, {}, save=saved, **options, **{"optim.lr": 1e-5})
+    results = train(scenes, {"use_configured_lr": asked}, load=saved, **options, **{"optim.lr": 2e-6})
+    for step in (0, 1):
+        (rate,) = [value for name, value in reported(results, step).items() if name.endswith("lr")]
+        assert rate == pytest.approx(2e-6 if asked else 1e-5)
+    assert any("is not in force" in each for each in results[0].messages) != asked

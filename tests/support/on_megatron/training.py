@@ -49,6 +49,7 @@ def train(scenes, job):
     options, rank = dict(job.options), dist.get_rank()
     sizes = {f"{name}_parallel_size": options.pop(short) for short, name in _SIZES.items() if short in options}
     refused, save, load, replay = (options.pop(name, None) for name in ("refused", "save", "load", "replay"))
+    with_optimizer = options.pop("with_optimizer", False)
     _arrange(sizes)
     launch = {"RANK": rank, "WORLD_SIZE": dist.get_world_size(), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
     os.environ.update({name: str(value) for name, value in launch.items()})
@@ -83,7 +84,9 @@ def train(scenes, job):
             worker = host.Worker(config)
         torch.manual_seed(0)
         tensor_parallel.model_parallel_cuda_manual_seed(0)
-        if load:
+        if load:  # Megatron's own files of an optimizer's state need Transformer Engine's Adam
+            if with_optimizer:
+                worker.optimizer.load_state_dict(torch.load(f"{load}/{rank}.pt", weights_only=False))
             worker.load(load)
         result.before = _digest(_model_state(worker))
         with _counting(worker, result):
@@ -92,6 +95,8 @@ def train(scenes, job):
                     result.metrics.append(worker.update(scene, result.received))
         if save:
             worker.save(save)
+            if with_optimizer:
+                torch.save(worker.optimizer.state_dict(), f"{save}/{rank}.pt")
     _describe_state(worker, result)
     dist.barrier()
     for name, kind in (("records", "spike"), ("profiles", "profile")):
