@@ -175,8 +175,7 @@ def test_without_the_rollouts_routes_there_is_the_margin(ranks, routes):
     facts = record["culprits"][0]["evidence"]
     assert record["cause"] == "token_mismatch" and "router's margin" in record["explanation"]
     assert "routes_differ" not in facts and facts["router_margin"] > 0 < facts["usual_router_margin"]
-    setting = "actor_rollout_ref.rollout.enable_rollout_routing_replay=True"
-    assert record["missing"] == [{"evidence": "rollout_routes", "setting": setting}]
+    assert record["missing"] == [{"evidence": "rollout_routes", "setting": None}]  # vLLM 0.12.0 has none
     assert record["sweep_passes"] == 0 and not any("routing/" in name for name in metrics)
     assert any("give integers of shape (2, 20, 2, 2)" in each for each in messages) == (routes == "a layer short")
 

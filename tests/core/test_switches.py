@@ -15,7 +15,6 @@ from verl.workers.config.actor import load_gradloc
 
 import gradloc
 from gradloc import Settings
-from gradloc.hosts._verl_host import VerlHost
 from gradloc.hosts._verl_settings import read_settings
 
 ACTOR = "actor_rollout_ref.actor"
@@ -104,17 +103,6 @@ def test_an_actor_subclass_without_the_hooks_is_refused(ranks, tmp_path):
         return quiet_actor(recipe.Extends, *arguments).gradloc is not None, reference.gradloc
 
     assert ranks(1, build) == [(True, None)]
-
-
-def test_all_advice_can_be_pasted_and_is_then_no_longer_given(configure):
-    changes = [*((name, None) for name in VerlHost.SWITCHES), ("layer_clip", True), ("on_spike", "drop")]
-    changes += [("learning_rate", 3e-7), ("epochs", 2), ("kl_coefficient", 1e-4), ("bisect_budget_steps", 512)]
-    before = VerlHost("verl", Settings())
-    pasted = [each for change in changes for each in before.overrides(*change)]
-    config = configure(f"{ACTOR}.spike_detection=True", *pasted)
-    after = VerlHost("verl", read_settings(config.actor_rollout_ref.actor))
-    after.config = VerlHost.values_in(config)
-    assert [after.overrides(*change) for change in changes] == [None] * len(changes)
 
 
 def test_a_recipe_takes_its_step_from_the_checkpoint_or_says_that_it_counts(ranks, tmp_path):

@@ -92,7 +92,7 @@ def test_auto_goes_on_after_a_resume_without_a_new_warm_up(train, tmp_path):
 
 def test_logs_and_records_say_what_is_known(train, tmp_path):
     (result,) = train(ONE, Scene().plant_advantage(9), steps=2, folder=tmp_path, vllm=False, logging_steps=2)
-    assert result.records[0]["missing"] == [{"evidence": "rollout_log_probs", "setting": "use_vllm=True"}]
+    assert result.records[0]["missing"] == [{"evidence": "rollout_log_probs", "setting": None}]
     (line,) = result.metrics
     assert (line["gradloc/spikes"], line["gradloc/spikes_total"]) == (1, 2)
     assert line["gradloc/health/entropy"] == pytest.approx(line["entropy"])

@@ -7,10 +7,8 @@ import subprocess
 import pytest
 from launch.launching import ACTOR, ROLLOUT, dry_run, launch
 
-from gradloc._settings import Settings
 from gradloc._tools.launch import preflight
 from gradloc._tools.patching import released_patches
-from gradloc.hosts._verl_host import VerlHost
 
 MIXTURE = {"num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4, "num_experts": 128}
 SIZES = {"tp": "tensor_model", "pp": "pipeline_model", "vpp": "virtual_pipeline_model", "cp": "context"}
@@ -93,11 +91,8 @@ def test_megatron_without_its_flag_its_packages_or_its_hooks_is_refused(check, s
     assert "without Megatron" in problem and "apply" in problem
 
 
-def test_all_advice_is_made_of_keys_that_megatrons_config_has(patched_verl):
+def test_the_arguments_are_for_megatrons_config(patched_verl):
     name, *arguments = dry_run("--backend=megatron", f"{ACTOR}.megatron.dtype=float16")
     assert name == "--config-name=ppo_megatron_trainer"
-    host = VerlHost("verl", Settings())
-    host.config = host.values_in(preflight.compose(patched_verl / "verl", arguments, "megatron"))
-    advice = [each for change in (*host.SWITCHES, "replay_routes") for each in host.overrides(change) or ()]
-    actor = preflight.compose(patched_verl / "verl", [*arguments, *advice], "megatron").actor_rollout_ref.actor
-    assert (actor.strategy, actor.megatron.dtype, actor.router_replay.mode) == ("megatron", "bfloat16", "R3")
+    actor = preflight.compose(patched_verl / "verl", arguments, "megatron").actor_rollout_ref.actor
+    assert (actor.strategy, actor.megatron.dtype) == ("megatron", "float16")

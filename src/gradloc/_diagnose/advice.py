@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from gradloc._diagnose.measures import Measure, Obstacle, not_yet
 from gradloc._diagnose.rate import LearningRate
 from gradloc._record import Advice
 from gradloc._settings import Settings
@@ -11,11 +12,17 @@ from gradloc._settings import Settings
 
 @dataclass(frozen=True)
 class Option:
-    """Something to do. `change` names a field of `Settings`, or one of a host's `NUMBERS` or `SWITCHES`."""
+    """Something to do.
+
+    Attributes:
+        change: a field of `Settings`, or one of a host's `NUMBERS` or `MEASURES`.
+        only_if_on: a measure that has to be in force for the text to be true.
+    """
 
     text: str
     change: str | None = None
     value: Any = None
+    only_if_on: str | None = None
 
 
 class Host:
@@ -24,11 +31,8 @@ class Host:
     SYNTAX: ClassVar[str] = "python"
     NUMBERS: ClassVar[Mapping[str, str]] = {}
     """The key of each number that GradLoc reads or advice may change, such as `learning_rate`."""
-    SWITCHES: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    """The keys and values that turn each measure on, such as `truncate_token_weights`."""
-    PRESETS: ClassVar[Mapping[str, str]] = {}
-    """The launcher's preset that makes the same change."""
-    NO_ROUTING_REPLAY: ClassVar[str] = "This host has no setting for it."
+    MEASURES: ClassVar[Mapping[str, Measure]] = {}
+    """How it brings each measure about, such as `truncate_token_weights`. For others, the text has to do."""
     NEW_RATE_AFTER_RESUME: ClassVar[str] = "set the new one after you have loaded the optimizer and its scheduler"
     """How to keep a checkpoint from bringing its learning rate back, where the overrides do not see to that."""
 
@@ -52,7 +56,7 @@ class Host:
         """Its value in force; None if that is not known."""
         return self.config.get(self.NUMBERS.get(name, ""))
 
-    def overrides(self, change: str, value: Any = None) -> list[str] | None:
+    def overrides(self, change: str, value: Any = None) -> list[str] | Obstacle | None:
         """What to paste. It is empty if the host has no such setting, and None if the change is in force already."""
         if hasattr(self.settings, change):
             current = getattr(self.settings, change)
@@ -60,10 +64,13 @@ class Host:
             return None if current == value or remedied else [self.spell(self.own_key(change), value)]
         if change == "learning_rate" and self.rate.over_configured != 1:  # the configured one is not in force
             return [self.spell(self.NUMBERS[change], value)]
-        wanted = {self.NUMBERS[change]: value} if change in self.NUMBERS and value is not None else {}
-        wanted |= self.SWITCHES.get(change, {})
-        missing = [self.spell(key, each) for key, each in wanted.items() if self.config.get(key, _UNKNOWN) != each]
-        return None if wanted and not missing else missing
+        if change in self.MEASURES:
+            plan = self.MEASURES[change](self.config)
+        elif change in self.NUMBERS:
+            plan = not_yet(self.config, {self.NUMBERS[change]: value})
+        else:
+            return []
+        return plan if isinstance(plan, Obstacle) else [self.spell(key, each) for key, each in plan.items()] or None
 
     def own_key(self, name: str) -> str:
         """Where one of GradLoc's settings lives."""
@@ -72,17 +79,27 @@ class Host:
     def spell(self, key: str, value: Any) -> str:
         return f'{key}="{value}"' if isinstance(value, str) else f"{key}={value}"
 
-    def where_to_paste(self, *, own: bool) -> str:
-        return " Set this in `gradloc.Settings`."
+    def how_to_paste(self, overrides: Sequence[str], *, own: bool) -> str:
+        """A sentence to follow the advice. `own` says that the overrides are GradLoc's settings."""
+        return "Set this in `gradloc.Settings`."
 
-
-_UNKNOWN = object()
+    def preset_like(self, overrides: Sequence[str]) -> str | None:
+        """The launcher's preset that makes the same change."""
+        return None
 
 
 def advise(options: Sequence[Option], host: Host) -> Advice:
+    """Where a better option cannot be had in this run, the advice begins with the reason."""
+    obstacles: dict[str, None] = {}
     for option in options:
+        if option.only_if_on and host.overrides(option.only_if_on) is not None:
+            continue
         overrides = [] if option.change is None else host.overrides(option.change, option.value)
-        if overrides is not None:
-            where = host.where_to_paste(own=hasattr(host.settings, option.change or "")) if overrides else ""
-            return Advice(option.text + where, overrides, host.PRESETS.get(option.change or ""), host.SYNTAX)
-    return Advice("The usual remedies for this are on already. Read the sample, and check it in your data.")
+        if isinstance(overrides, Obstacle):
+            obstacles[overrides.text] = None
+        elif overrides is not None:
+            how = host.how_to_paste(overrides, own=hasattr(host.settings, option.change or "")) if overrides else ""
+            text = " ".join([*obstacles, option.text, how]).strip()
+            return Advice(text, overrides, host.preset_like(overrides), host.SYNTAX)
+    exhausted = "The usual remedies for this are on already. Read the sample, and check it in your data."
+    return Advice(" ".join(obstacles) or exhausted)

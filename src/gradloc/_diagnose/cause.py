@@ -17,6 +17,7 @@ class Cause:
 
 DROP = Option("Step without what is blamed.", "on_spike", "drop")
 LAYER_CLIP = Option("Clip each layer against its own scale, so that these do not swamp the others.", "layer_clip", True)
+CAP_WEIGHTS = Option("Correct for it with importance weights that have a cap.", "truncate_token_weights")
 
 
 def lower(host: Host, name: str, factor: float, text: str) -> Option:

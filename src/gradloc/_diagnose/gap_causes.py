@@ -4,7 +4,7 @@ import math
 from statistics import median
 
 from gradloc._diagnose.advice import Option
-from gradloc._diagnose.cause import Cause
+from gradloc._diagnose.cause import CAP_WEIGHTS, Cause
 from gradloc._diagnose.history import KEPT, History
 from gradloc._diagnose.routing import behind_gap
 from gradloc._diagnose.run import Finding, Run
@@ -43,7 +43,10 @@ def truncated_sampling(run: Run) -> Finding:
         return None
     options = (
         Option("Sample from the whole distribution.", "sample_untruncated"),
-        Option("Top-p and top-k are off in the settings, so check the engine's own defaults for them, and min-p."),
+        Option(
+            "The settings pass no top-p or top-k to the engine, so check its own defaults for them, and for min-p.",
+            only_if_on="sample_untruncated",
+        ),
     )
     return Cause(
         "truncated_sampling",
@@ -61,8 +64,12 @@ def temperature_mismatch(run: Run) -> Finding:
     if "stale_rollout" in run.held:
         return None
     options = (
-        Option("Sample at a temperature of 1, where the two cannot differ.", "temperature", 1.0),
-        Option("The temperature is set to 1, so the engine uses another by itself: check its generation config."),
+        Option("Take the engine's log-probs and the trainer's at the same temperature.", "same_temperature"),
+        Option(
+            "The settings give both the same temperature, so look for another in your sampling code or in the engine's "
+            "generation config.",
+            only_if_on="same_temperature",
+        ),
     )
     return Cause(
         "temperature_mismatch",
@@ -119,16 +126,13 @@ def engine_mismatch(run: Run) -> Finding:
     sentence = f"The gap between the rollout's log-probs and the trainer's {course} {number(gap)} nats a token."
     wide = max(SAME_IN_16_BITS, 3 * median(first)) if grown else SAME_IN_16_BITS
     since = run.history.began(GAP, lambda each: each > wide, lull=2)
-    if cause := behind_gap(run.history, sentence, run.host):
+    if cause := behind_gap(run.history, sentence):
         return cause, since
     if not grown or run.history.level(_DIRECTION, 5) > _DIRECTED / 2:
         test = (
             "Score one batch right after loading the trainer's weights into the engine: only a stale engine's gap goes."
         )
         return Cause("unknown", f"{sentence} That fits both engine_mismatch and stale_rollout.", (Option(test),)), since
-    options = (
-        Option("Truncate the token importance weights.", "truncate_token_weights"),
-        Option("Sample in the trainer's precision, with no quantization."),
-    )
+    options = (CAP_WEIGHTS, Option("Sample in the trainer's precision, with no quantization."))
     explanation = f"{sentence} It has no direction, as when the engine's numerics differ."
     return Cause("engine_mismatch", explanation, options), since

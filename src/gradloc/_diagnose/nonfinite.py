@@ -54,7 +54,7 @@ def nonfinite_cause(
         if direction == "backward":
             advice = f"Try another attention kernel, and look for a norm of zero in {layer or 'the model'}."
         if evidence.half_precision:
-            options.append(Option("Train in bfloat16, whose range is far wider than that of float16.", "bfloat16"))
+            options.append(Option("Use bfloat16, whose range is far wider than that of float16.", "bfloat16"))
     if droppable:
         options.append(Option(f"{advice} Until then, step without it.", "on_spike", "drop"))
     elif not (host.skips_nonfinite_steps or evidence.half_precision):  # a loss scaler skips them too

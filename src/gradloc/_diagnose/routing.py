@@ -7,8 +7,8 @@ import math
 from dataclasses import replace
 from statistics import median
 
-from gradloc._diagnose.advice import Host, Option
-from gradloc._diagnose.cause import Cause
+from gradloc._diagnose.advice import Option
+from gradloc._diagnose.cause import CAP_WEIGHTS, Cause
 from gradloc._diagnose.evidence import Observed
 from gradloc._diagnose.history import History
 from gradloc._diagnose.wording import number, percent
@@ -23,7 +23,7 @@ _POOLED = 20
 _DISAGREEMENTS = ("token_mismatch", "sequence_mismatch", "ratio_explosion")
 
 
-def behind_disagreement(cause: Cause, observed: Observed, host: Host) -> Cause:
+def behind_disagreement(cause: Cause, observed: Observed) -> Cause:
     """A blamed thing's cause, in the light of its routes. They are to blame if the rollout's close most of the gap."""
     facts = observed.facts
     if cause.name not in _DISAGREEMENTS:
@@ -32,7 +32,8 @@ def behind_disagreement(cause: Cause, observed: Observed, host: Host) -> Cause:
         before, after = abs(facts["gap"]), abs(facts["gap_on_rollout_routes"])
         test = f"On the rollout's routes, the gap of {number(before)} nats becomes {number(after)}"
         if after < before / 2:
-            return _routing_mismatch(f"{cause.explanation} {_where(observed)} {test}.", host)
+            weights = (option for option in cause.options if option == CAP_WEIGHTS)
+            return _routing_mismatch(f"{cause.explanation} {_where(observed)} {test}.", *weights)
         return replace(cause, explanation=f"{cause.explanation} {test}, so routing is not the reason.")
     if "routes_differ" in facts or "router_margin" not in facts:
         return cause
@@ -53,7 +54,7 @@ def _where(observed: Observed) -> str:
     return f"The trainer took other experts for it than the rollout in {', '.join(layers[:4])}{more}."
 
 
-def behind_gap(history: History, gap: str, host: Host) -> Cause | None:
+def behind_gap(history: History, gap: str) -> Cause | None:
     """For a run whose `gap` to the rollout is already known to be trouble, and is described in that sentence."""
     parts = history.recent("routing/share_of_gap", _POOLED)
     steps = list(zip(parts[::-1], history.recent("pipeline/gap", _POOLED)[::-1], strict=False))
@@ -64,22 +65,18 @@ def behind_gap(history: History, gap: str, host: Host) -> Cause | None:
     return _routing_mismatch(
         f"{gap} {percent(explained)} of it goes with routes on which the trainer took other experts than the rollout. "
         f"{percent(share)} of the routes differ, and {percent(first)} did at first.",
-        host,
+        CAP_WEIGHTS,
     )
 
 
-def _routing_mismatch(explanation: str, host: Host) -> Cause:
-    replay = "Make the trainer take the rollout's experts (routing replay)"
+def _routing_mismatch(explanation: str, *weights: Option) -> Cause:
+    checking = "Routing replay is on, and yet the routes differ. Check that the rollout's reach every layer."
     options = (
-        Option(f"{replay}.", "replay_routes"),
-        Option("Routing replay is on, and yet the routes differ. Check that the rollout's reach every layer."),
+        Option("Make the trainer take the rollout's experts (routing replay).", "replay_routes"),
+        Option(checking, only_if_on="replay_routes"),
+        *weights,
+        Option("Sample in the trainer's precision, above all in the routers."),
     )
-    if host.overrides("replay_routes") == []:
-        lacking = f"{replay}. {host.NO_ROUTING_REPLAY}"
-        options = (
-            Option(f"{lacking} Until then, truncate the token importance weights.", "truncate_token_weights"),
-            Option(f"{lacking} Until then, sample in the trainer's precision, above all in the routers."),
-        )
     return Cause("routing_mismatch", explanation, options)
 
 

@@ -144,8 +144,7 @@ def entropy_bonus(run: Run) -> Finding:
         f"Entropy has risen from {number(lowest)} to {number(now)} under an entropy coefficient of "
         f"{number(coefficient)}, against advantages of about {number(advantage)}."
         + f" The entropy term holds {percent(share)} of the gradient."
-        * (share >= 0.25),
-        run.host,
+        * (share >= 0.25)
     ), history.began(ENTROPY, lambda entropy: entropy > lowest)
 
 

@@ -7,11 +7,15 @@ from gradloc._diagnose.cause import Cause, lower, lower_rate
 from gradloc._diagnose.wording import number, percent
 
 
-def entropy_bonus(explanation: str, host: Host) -> Cause:
+def entropy_bonus(explanation: str) -> Cause:
     off = Option("Turn the entropy bonus off. If you need one, start a hundred times lower.", "no_entropy_bonus")
-    return Cause(
-        "entropy_bonus", explanation, (off, lower(host, "entropy_coefficient", 100, "Lower the entropy bonus."))
-    )
+    elsewhere = Option("The entropy bonus is off in the settings, so look for one that your own loss adds.")
+    return Cause("entropy_bonus", explanation, (off, elsewhere))
+
+
+def kl_term(explanation: str, host: Host) -> Cause:
+    """No other estimator is advised: the clamped one has a steeper gradient than the rest, short of its clamp."""
+    return Cause("kl_term", explanation, (lower(host, "kl_coefficient", 10, "Lower the KL coefficient."),))
 
 
 def lower_auxiliary_loss(explanation: str) -> Cause:

@@ -5,13 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from gradloc._diagnose.advice import Host, Option
-from gradloc._diagnose.cause import DROP, LAYER_CLIP, Cause, lower, lower_rate
+from gradloc._diagnose.cause import CAP_WEIGHTS, DROP, LAYER_CLIP, Cause, lower_rate
 from gradloc._diagnose.evidence import DEAD_EMBEDDING, Evidence, Observed
+from gradloc._diagnose.measures import ROW_BAND, WEIGHT_CAP
 from gradloc._diagnose.nonfinite import nonfinite_cause
 from gradloc._diagnose.routing import behind_disagreement
 from gradloc._diagnose.shared_causes import (
     TOO_FAR,
     entropy_bonus,
+    kl_term,
     lower_auxiliary_loss,
     padding,
     step_size,
@@ -24,12 +26,11 @@ _FACTORS = ("advantage", "policy_ratio", "importance_weight", "aggregation_weigh
 # A factor is a cause only from this multiple of the typical value up; so is a layer, against the calmest layers.
 _LARGE = 3.0
 # Trainer and rollout disagree on a token beyond this ratio, and on a row beyond this geometric mean.
-_TOKEN_MISMATCH, _ROW_MISMATCH = 2.0, 1.005
+_TOKEN_MISMATCH, _ROW_MISMATCH = 2.0, ROW_BAND[1]
 # Normalized within a group of n, an advantage stays under the root of n. Groups of over 64 are rare.
 _LARGEST_NORMALIZED = 8.0
-# The cap of `truncate_token_weights`.
-_TRUNCATED = 5.0
-_CHANGED_AFTERWARDS = Option("Something changes advantages after they are normalized. Find it, and bound them.")
+_CHANGED_AFTERWARDS = "Something changes advantages after they are normalized. Find it, and bound them."
+_CLOSE_CLIP = Option("Tighten the clip on large policy ratios.", "close_clip")
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def factors_of(observed: Observed, typical: dict[str, float]) -> dict[str, Facto
 
 
 def cause_of(case: Case) -> Cause:
-    return behind_disagreement(next(cause for test in _TESTS if (cause := test(case))), case.observed, case.host)
+    return behind_disagreement(next(cause for test in _TESTS if (cause := test(case))), case.observed)
 
 
 def _nonfinite(case: Case) -> Cause | None:
@@ -121,8 +122,12 @@ def _advantage_outlier(case: Case) -> Cause | None:
     # A group's only right answer stands out too, and is the most useful row there is.
     if case.top != "advantage" or (case.factors["advantage"].value or 0) <= _LARGEST_NORMALIZED:
         return None
-    first = Option("Check this sample's reward, and normalize advantages within each group.", "normalize_advantages")
-    return Cause("advantage_outlier", f"Its advantage is {case.size}.", (first, _CHANGED_AFTERWARDS))
+    options = (
+        Option("Check this sample's reward, and normalize advantages within each group.", "normalize_advantages"),
+        Option(_CHANGED_AFTERWARDS, only_if_on="normalize_advantages"),
+        Option("Check this sample's reward, and keep rewards within bounds in the reward function."),
+    )
+    return Cause("advantage_outlier", f"Its advantage is {case.size}.", options)
 
 
 def _among_impossible(case: Case) -> Cause | None:
@@ -135,7 +140,7 @@ def impossible_advantages(evidence: Evidence) -> Cause | None:
         return None
     size = number(evidence.advantage_excess)
     sentence = f"This step's advantages are {size} times the most that the run's way of normalizing them can give."
-    return Cause("advantage_outlier", sentence, (_CHANGED_AFTERWARDS,))
+    return Cause("advantage_outlier", sentence, (Option(_CHANGED_AFTERWARDS),))
 
 
 def _aggregation_weight(case: Case) -> Cause | None:
@@ -158,28 +163,20 @@ def _other_term(case: Case) -> Cause | None:
         sentence = f"Its gradient comes from the {term} term, with a coefficient of {number(pulls[term])}."
     else:
         return None
-    return entropy_bonus(sentence, case.host) if term == "entropy" else lower_auxiliary_loss(sentence)
+    return entropy_bonus(sentence) if term == "entropy" else lower_auxiliary_loss(sentence)
 
 
 def _kl_term(case: Case) -> Cause | None:
     gap, usual = case.observed.values.get("reference_gap", 0), case.evidence.typical.get("reference_gap", 0)
     if case.top != "kl_or_entropy" or not gap > min(1, _LARGE * usual):
         return None
-    return Cause("kl_term", f"The KL term gives it a coefficient of {case.size}.", less_kl(case.host))
-
-
-def less_kl(host: Host) -> tuple[Option, ...]:
-    clamp = [Option("Use a clamped KL estimator.", "clamp_kl")] if "clamp_kl" in host.SWITCHES else []
-    return *clamp, lower(host, "kl_coefficient", 10, "Lower the KL coefficient.")
+    return kl_term(f"The KL term gives it a coefficient of {case.size}.", case.host)
 
 
 def _ratio_explosion(case: Case) -> Cause | None:
     if case.top != "policy_ratio" or case.observed.facts.get("old_log_probs_are_rollout"):
         return None
-    options = (
-        Option("Close the clip range and the dual clip.", "close_clip"),
-        lower_rate(case.host, 2, "The clip is closed, so this loss does not use it. Take smaller steps."),
-    )
+    options = (_CLOSE_CLIP, lower_rate(case.host, 2, "Take smaller steps, so that the ratio stays near 1."))
     return Cause("ratio_explosion", f"Its policy ratio is {case.size}, and no clip caught it.", options)
 
 
@@ -226,8 +223,11 @@ def _token_mismatch(case: Case) -> Cause | None:
     which = "this token" if alone else "one token of this row"
     sentence = f"The trainer finds {which} {number(facts['rollout_ratio'])} times as likely as the rollout did."
     options = [Option("Sample in the trainer's precision, and check that the engine has the trainer's weights.")]
-    if not 1 < case.observed.values.get("importance_weight", 1) <= _TRUNCATED:  # or else they are truncated already
-        options.insert(0, Option("Truncate the token importance weights.", "truncate_token_weights"))
+    weight = case.observed.values.get("importance_weight", 1)
+    if case.top == "policy_ratio":  # the old log-probs are the rollout's, so every importance weight would be 1
+        options.insert(0, _CLOSE_CLIP)
+    elif weight > WEIGHT_CAP or (weight <= 1 and facts["rollout_ratio"] < 1):  # or else a capped weight is no smaller
+        options.insert(0, CAP_WEIGHTS)
     return Cause("token_mismatch", f"{sentence} {case.effect}", tuple(options))
 
 
@@ -240,9 +240,15 @@ def _sequence_mismatch(case: Case) -> Cause | None:
     if abs(row) <= (math.log(_LARGE) / length if weighted else max(math.log(_ROW_MISMATCH), noise / math.sqrt(length))):
         return None
     mean = f"{facts['row_rollout_ratio']:.4g} in the geometric mean over the row's {length} tokens"
-    options = [Option("Truncate the importance weights, token by token.", "truncate_token_weights"), DROP]
-    if abs(math.log(usual)) < math.log(_ROW_MISMATCH):  # or else the mask would take the typical row too
-        options.insert(0, Option("Mask the rows on which trainer and rollout drift apart.", "mask_drifting_rows"))
+    ratio, (low, high) = facts["row_rollout_ratio"], ROW_BAND
+    mask = Option("Mask the rows on which trainer and rollout drift apart.", "mask_drifting_rows")
+    helps = {
+        mask: low < usual < high and not low <= ratio <= high,  # it would take this row, and not the typical one
+        _CLOSE_CLIP: case.top == "policy_ratio",
+        CAP_WEIGHTS: case.top == "importance_weight" or ratio < 1,
+        DROP: True,
+    }
+    options = [option for option in helps if helps[option]]
     sentence = f"Trainer probability over rollout probability is {mean}, and {usual:.4g} for the typical row."
     return Cause("sequence_mismatch", f"{sentence} {case.effect}", tuple(options))
 

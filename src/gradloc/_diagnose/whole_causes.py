@@ -8,11 +8,12 @@ from gradloc._diagnose.evidence import Evidence
 from gradloc._diagnose.nonfinite import nonfinite_cause
 from gradloc._diagnose.shared_causes import (
     entropy_bonus,
+    kl_term,
     lower_auxiliary_loss,
     one_rank,
     padding,
 )
-from gradloc._diagnose.spike_causes import impossible_advantages, less_kl, moved_too_far
+from gradloc._diagnose.spike_causes import impossible_advantages, moved_too_far
 from gradloc._diagnose.wording import number, percent, term_share, where_it_lies
 from gradloc._search.run import Finding
 
@@ -44,9 +45,9 @@ def cause_of_whole(finding: Finding, evidence: Evidence, norm: float, host: Host
     if term_share(profile, "auxiliary") >= 0.5:
         return lower_auxiliary_loss(lies)
     if term_share(profile, "entropy") >= 0.5:
-        return entropy_bonus(lies, host)
+        return entropy_bonus(lies)
     if term_share(profile, "KL") >= 0.5:
-        return Cause("kl_term", lies, less_kl(host))
+        return kl_term(lies, host)
     if cause := impossible_advantages(evidence) or moved_too_far(evidence, host):
         return cause
     text = "Look for what changed at this step: the scale of the rewards, the data, or a setting."

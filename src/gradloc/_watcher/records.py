@@ -137,7 +137,8 @@ class RecordBuilder:
         return ""
 
     def _supplies(self, evidence: str) -> str | None:
-        return " ".join(self._host.overrides(evidence) or ()) or None
+        overrides = self._host.overrides(evidence)
+        return " ".join(overrides) if overrides and isinstance(overrides, list) else None
 
     def _entry(self, observed: Observed, evidence: Evidence, healthy: Sequence[float] | None) -> Blamed:
         measure, entry = observed.measure, observed.entry

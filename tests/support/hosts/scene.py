@@ -22,9 +22,6 @@ TAU = 200.0
 """About ten times the level of the healthy batch."""
 NO_CLIPPING = 1e12
 PROFILING = {"grad_norm_threshold": None, "spike_detection": False, "profile_every": 1}
-CHANGES = {"layer_clip": True, "on_spike": "drop", "bisect_budget_steps": 512, "max_time_share": 0.5}
-CHANGES |= {"learning_rate": 3e-7, "epochs": 2, "kl_coefficient": 1e-4, "temperature": 0.9}
-"""What advice may propose besides a host's switches."""
 _DEAD = END + 1  # a token that no row holds until a fault puts it there
 
 

@@ -47,7 +47,8 @@ class RawLogProbs(Recipe):
     """Sampled at a temperature of 0.6, with the engine's log-probs reported at 1."""
 
     def config(self) -> list[str]:
-        return [f"{_ROLLOUT}.temperature=0.6", "algorithm.rollout_correction.rollout_is=token"]
+        raw = f"{_ROLLOUT}.logprobs_mode=raw_logprobs"
+        return [f"{_ROLLOUT}.temperature=0.6", raw, "algorithm.rollout_correction.rollout_is=token"]
 
     def sampling(self, temperature: float, top_p: float) -> Sampling:
         return Sampling(temperature, top_p, reports_raw=self.active)
