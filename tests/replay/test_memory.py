@@ -38,10 +38,7 @@ QWEN3_4B = {
 
 
 class Card(TorchDispatchMode):
-    """Counts the bytes of all fake tensors that are alive. A row's own tensors stay real, since their values steer.
-
-    Torch's MemTracker cannot do it: it refuses a second forward of one model.
-    """
+    """Counts the bytes of all fake tensors that are alive. A row's own tensors stay real, since their values steer."""
 
     def __init__(self, capacity):
         super().__init__()
