@@ -13,7 +13,8 @@ from gradloc._tools.patching.copy import installed_verl, patched_copy
 pytest.register_assert_rewrite("support")
 
 TESTS = Path(__file__).parent
-PATCHED = TESTS.parent / "build" / "patched"
+# Environments would replace each other's copy, and CI runs that with vLLM beside the first.
+PATCHED = TESTS.parent / "build" / ("patched-vllm" if any(importlib.metadata.distributions(name="vllm")) else "patched")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 _paths = [str(TESTS)]
 # The other hosts' environment has a newer verl, which takes no patch.

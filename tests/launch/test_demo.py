@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gradloc._tools.demo import command, planting, verl_run
+from gradloc._tools.demo import command, planting, verl_run, vllm_run
 
 
 def test_only_an_unsure_live_token_with_an_advantage_is_chosen():
@@ -26,6 +26,16 @@ def test_a_missing_stack_is_named_with_its_cure(monkeypatch, tmp_path, capsys):
     error = capsys.readouterr().err
     assert "needs an_absent_module." in error and "gradloc[demo]" in error
     assert not (tmp_path / "out").exists()
+
+
+def test_the_real_engine_is_refused_where_it_cannot_run(monkeypatch, tmp_path, capsys):
+    for other in (["--host", "trl"], ["--case", "list"]):
+        with pytest.raises(SystemExit):
+            command.main(["--engine", "vllm", *other])
+        assert "vLLM runs only in the planted demo on verl" in capsys.readouterr().err
+    monkeypatch.setattr(vllm_run, "NEEDS", ("an_absent_module",))
+    assert command.main(["--engine", "vllm", "--output", str(tmp_path)]) == 1
+    assert "`make demo ENGINE=vllm`" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["bisect_dump", "global_step_20"])

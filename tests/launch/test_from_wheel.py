@@ -4,6 +4,7 @@ The trainer is verl's real one, on the demo's tiny model and stand-ins, with the
 slow, so all these tests share one cluster and two runs.
 """
 
+import importlib.metadata
 import json
 import os
 import re
@@ -81,6 +82,14 @@ def test_the_wheel_holds_the_gpu_pins_and_they_suit_its_extra(user):
     wanted = {need.name: need.specifier for need in needs if not need.marker or need.marker.evaluate({"extra": "gpu"})}
     assert all(versions[canonicalize_name(name)] in specifier for name, specifier in wanted.items())
     assert "wheel" in wanted and "0.41.0" not in wanted["uvicorn"]
+
+
+def test_nothing_in_the_wheel_makes_a_users_run_load_the_demos_stand_ins(user):
+    (found,) = importlib.metadata.distributions(name="gradloc", path=[str(user.site)])
+    assert {point.group for point in found.entry_points} == {"console_scripts", "verl.plugins"}
+    assert not [file for file in found.files if file.suffix == ".pth" or "dist-info" in "/".join(file.parts[1:])]
+    printed = user.gradloc("launch", "--dry-run")
+    assert "rollout.name=vllm" in printed and "demo" not in printed
 
 
 def test_no_error_points_to_a_file_that_the_user_lacks(user):

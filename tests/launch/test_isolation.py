@@ -40,11 +40,13 @@ def test_a_server_outside_the_namespace_cannot_be_reached():
 def test_the_settings_hold_without_a_namespace_whatever_the_user_has_set(monkeypatch):
     monkeypatch.setattr(isolation, "has_namespace", lambda: False)
     theirs = {"RAY_ADDRESS": "head:6379", "RAY_USAGE_STATS_ENABLED": "1", "https_proxy": "proxy", "HF_HOME": "/models"}
+    theirs |= {"VLLM_HOST_IP": "node", "VLLM_NO_USAGE_STATS": "0"}
     with isolation.isolated(["true"], theirs) as (command, environment):
         home = Path(environment["HOME"])
         assert (home / "ray_bootstrap_config.yaml").is_file() and home != Path.home()
     assert command == ["true"] and not home.exists() and "https_proxy" not in environment
     wanted = {"RAY_ADDRESS": "local", "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1", "HF_HOME": "/models"}
+    wanted |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
     assert wanted.items() <= environment.items()
 
 

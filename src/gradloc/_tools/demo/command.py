@@ -22,7 +22,7 @@ from rich.table import Table
 
 from gradloc._text import printable
 from gradloc._tools.demo import isolation, planting, task
-from gradloc._tools.demo.host import HOSTS, DemoError, Host, Launch
+from gradloc._tools.demo.host import HOSTS, ON_VLLM, DemoError, Host, Launch
 from gradloc._tools.patching import PatchError
 
 _TIMEOUT_SECONDS = 1800
@@ -43,11 +43,14 @@ earlier demo's. The default model needs about 10 GB of memory.
 
 The trainer, the reward and GradLoc are the code of a GPU run. transformers
 stands in for vLLM, gloo for NCCL, torch's attention for flash-attn, and fp32
-for bf16. Real GPUs are hidden.
+for bf16. Real GPUs are hidden. With --engine vllm, the real vLLM samples under
+verl's own server, with plain torch in place of its kernels. That needs the
+extra gpu, though no GPU: see `gradloc launch --gpu-pins`.
 
-Only the set-up uses the network. Ray is set to use loopback alone and to ask no
-cloud metadata service. Where it can, the trainer gets an empty network
-namespace too. Outside a checkout, install GradLoc with the extra demo.
+Only the set-up uses the network. Ray and vLLM are set to use loopback alone, to
+send no statistics and to ask no cloud metadata service. Where it can, the
+trainer gets an empty network namespace too. Outside a checkout, install GradLoc
+with the extra demo.
 """
 
 
@@ -60,6 +63,12 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--tiny", action="store_true", help=f"use a tiny model in place of {task.MODEL}")
     parser.add_argument("--host", choices=HOSTS, default="verl", help="the trainer to run (default: %(default)s)")
     parser.add_argument(
+        "--engine",
+        choices=("transformers", "vllm"),
+        default="transformers",
+        help="what samples the responses (default: %(default)s)",
+    )
+    parser.add_argument(
         "--case",
         metavar="NAME",
         help="plant nothing: make a mistake in a tiny run's set-up, and end with its conclusion; 'list' names them",
@@ -68,12 +77,15 @@ def main(argv: Sequence[str]) -> int:
     options = parser.parse_intermixed_args(argv)
     if options.case is not None and options.host != "verl":
         parser.error("the cases run on verl's FSDP actor; leave out --host")
+    on_vllm = options.engine == "vllm"
+    if on_vllm and (options.case is not None or options.host != "verl"):
+        parser.error("vLLM runs only in the planted demo on verl; leave out --host and --case, or --engine")
     # The trainer has a session of its own, so these signals must unwind the stack to end it.
     stops = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGTERM, signal.SIGHUP)}
     try:
-        host = cast(Host, import_module(HOSTS[options.host]))
+        host = cast(Host, import_module(ON_VLLM if on_vllm else HOSTS[options.host]))
         out, console = options.output.expanduser().absolute(), terminal()
-        _check_installed(host)
+        _check_installed(host, "make demo ENGINE=vllm" if on_vllm else "make demo")
         if options.case is None:
             return _demo(host, out, options.tiny, options.overrides, console)
         from gradloc._tools.demo.cases.command import run_case  # it needs the packages that were just checked
@@ -95,11 +107,11 @@ def terminal() -> Console:
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def _check_installed(host: Host) -> None:
+def _check_installed(host: Host, target: str) -> None:
     missing = [name for name in host.NEEDS if not find_spec(name)]
     if missing:
         raise DemoError(
-            f"the demo needs {', '.join(missing)}. In a checkout, run `make demo`. Otherwise install gradloc again "
+            f"the demo needs {', '.join(missing)}. In a checkout, run `{target}`. Otherwise install gradloc again "
             f"from the same wheel or URL, with its extra: gradloc[{host.EXTRA}]"
         )
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 HOSTS = {name: f"gradloc._tools.demo.{name}_run" for name in ("verl", "trl", "megatron")}
+ON_VLLM = "gradloc._tools.demo.vllm_run"  # The host `verl`, with the real engine.
 
 
 class DemoError(Exception):

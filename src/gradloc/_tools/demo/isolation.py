@@ -1,8 +1,9 @@
 """Run a command that starts Ray or torch.distributed so that it talks to this machine alone.
 
 Left to itself Ray asks cloud metadata services where it runs, even with usage statistics off, finds its own address
-by routing to a public one, and listens on that address. Settings stop this everywhere. On Linux, an empty network
-namespace also stops whatever they miss. Download models first.
+by routing to a public one, and listens on that address. vLLM finds its address in the same way, and sends usage
+statistics. Settings stop this everywhere. On Linux, an empty network namespace also stops whatever they miss. Download
+models first.
 
     status = isolation.run(["gradloc", "launch", ...], on_line=print, timeout=300)
 
@@ -31,6 +32,9 @@ _SETTINGS = {
     "RAY_ADDRESS": "local",  # Never join a cluster that is already running.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this keeps Ray on loopback on Linux too.
     "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
     "HF_HUB_OFFLINE": "1",
     "HF_DATASETS_OFFLINE": "1",

@@ -61,6 +61,7 @@ ENVIRONMENT = {
     "RAY_DEDUP_LOGS": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_niceness": "0",  # At Ray's default of 15, any other busy program stalls the demo.
     "HYDRA_FULL_ERROR": "1",
 }
 
