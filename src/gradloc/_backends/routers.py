@@ -50,6 +50,7 @@ def watching_routers(
     """Inside, the modules' choices are noted and never changed; or, with `hold`, they are the noted ones."""
     mode = _Picking(recorded.routes, picks, hold, UNGUARDED if hold else recorded.guard)
     with ExitStack() as hooks:
+        hooks.callback(mode.close)
         for name, module in modules.items():
             hooks.enter_context(module.register_forward_pre_hook(partial(mode.begin, name), with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(partial(mode.end, name), always_call=True))
@@ -91,6 +92,12 @@ class _Picking(TorchFunctionMode):
             if name != _WHOLE and call.scores is not None:
                 with self._guard:
                     self._routes.keep(name, call.picked[-1], call.scores)
+
+    def close(self) -> None:
+        """An interrupt ends a module's call without its hooks."""
+        if self._open:
+            self._open.clear()
+            self.__exit__(None, None, None)
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), options: Any = None) -> Any:
         options = options or {}
