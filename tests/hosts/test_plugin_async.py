@@ -16,10 +16,13 @@ pytestmark = pytest.mark.slow
 STOP = f"++{ACTOR}.gradloc.on_spike=stop"
 COMMON = f"trainer.n_gpus_per_node=1 trainer.logger=[console] {ACTOR}.ppo_mini_batch_size=1"
 APART = f"""
-    {COMMON} actor_rollout_ref.hybrid_engine=False {ROLLOUT}.checkpoint_engine.backend=canned
+    {COMMON} {ROLLOUT}.checkpoint_engine.backend=canned
     {ROLLOUT}.checkpoint_engine.custom_backend_module=support.hosts.canned_transfer
 """
-EXPERIMENTAL = f"{APART} rollout.n_gpus_per_node=1 algorithm.rollout_correction.bypass_mode=False"
+EXPERIMENTAL = f"""
+    {APART} actor_rollout_ref.hybrid_engine=False rollout.n_gpus_per_node=1
+    algorithm.rollout_correction.bypass_mode=False
+"""
 V1 = "verl.trainer.main_ppo"
 # The launcher, its overrides, and the updates under one step number.
 TRAINERS = {

@@ -75,6 +75,7 @@ def demo(tmp_path_factory):
     return SimpleNamespace(out=out, shown=shown, record=record, planted=read(out / "planted.json"))
 
 
+@pytest.mark.slow
 def test_the_demo_finds_what_it_planted_and_says_so(demo):
     (culprit,) = demo.record["culprits"]
     assert (demo.record["verdict"], culprit["cause"]) == ("tokens", "token_mismatch")
@@ -86,6 +87,7 @@ def test_the_demo_finds_what_it_planted_and_says_so(demo):
     assert "WorkerDict" not in demo.shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", ["global_step", "position", "token_id"])
 def test_the_demo_fails_if_found_and_planted_differ(demo, tmp_path, capsys, field):
     shutil.copytree(demo.out / "bisect_dump", tmp_path / "bisect_dump")

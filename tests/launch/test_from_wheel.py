@@ -26,6 +26,8 @@ from packaging.utils import canonicalize_name
 from gradloc._tools.demo import isolation, planting, task, verl_run
 from gradloc._tools.patching.tree import is_patched
 
+pytestmark = pytest.mark.slow
+
 CHECKOUT = SCRIPT.parent
 SECONDS = 900
 # Nothing of the checkout may be on the user's path.

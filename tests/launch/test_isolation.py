@@ -50,6 +50,7 @@ def test_the_settings_hold_without_a_namespace_whatever_the_user_has_set(monkeyp
     assert wanted.items() <= environment.items()
 
 
+@pytest.mark.slow
 @needs_namespace
 def test_ray_takes_the_loopback_address_and_the_user_keeps_their_id():
     code = "import os, ray; print(ray.util.get_node_ip_address(), os.getuid())"
