@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -52,6 +52,13 @@ class Replayed:
     """At each fed position."""
     nonfinite: dict[tuple[str, str], Tensor] = field(default_factory=dict)
     """By layer and direction, `forward` or `backward`, in the order of the pass: the fed positions that are bad."""
+
+
+class Bypass(NamedTuple):
+    """A way by which gradient has gone around the recorded outputs."""
+
+    of_model: bool  # or else it leads to a tensor outside the model that the recorded passes reach too
+    way: str
 
 
 class PassFailed(RuntimeError):
@@ -118,6 +125,19 @@ class Backend(ABC):
     @abstractmethod
     def park_gradient(self) -> Parked:
         """Set the gradient aside, and clear its place."""
+
+    def end_probes(self, *, restore: bool) -> None:  # noqa: B027
+        """Give back, or else leave as the last replays made them, the gradients that are not the model's own."""
+
+    def begin_step(self) -> None:  # noqa: B027
+        """The next recorded pass is the first of an optimizer step."""
+
+    def end_step(self) -> None:  # noqa: B027
+        """The step's gradient is complete."""
+
+    def bypass(self) -> Bypass | None:
+        """After a replay: how a part of the step's gradient has gone around the recorded outputs, if one has."""
+        return None
 
     @abstractmethod
     def undisturbed(self, recorded: RecordedPass) -> AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """What GradLoc has to know about FSDP1, FSDP2 and DDP: where the pieces lie, and how to end a pass cleanly."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +58,27 @@ class Sharding:
             return self._fsdp1[0].compute_device
         first = self.holders[0]
         return torch.device(first.device_mesh.device_type) if isinstance(first, DTensor) else first.device
+
+    @property
+    def flattens(self) -> bool:
+        return bool(self._fsdp1)
+
+    def leaves(self) -> set[int]:
+        """The ids of all tensors through which a backward pass reaches the weights. FSDP2's are its gathered copies."""
+        return {*map(id, self.holders), *(id(gathered) for _, gathered in self._gathered())}
+
+    def accumulated(self) -> list[Tensor | None]:
+        """Every place in which gradients add up, also where the ranks have not averaged them yet."""
+        holders = {id(piece.holder): piece.holder for piece in self.pieces}.values()
+        places = [grad for each in holders for grad in (each.grad, getattr(each, "_saved_grad_shard", None))]
+        for parameter, gathered in self._gathered():
+            places += [parameter.unsharded_accumulated_grad, None if gathered is None else gathered.grad]
+        return places
+
+    def _gathered(self) -> Iterator[tuple[Any, Tensor | None]]:
+        for state in (module._get_fsdp_state() for module in self._fsdp2):
+            for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
+                yield from ((each, getattr(each, "_unsharded_param", None)) for each in group.fsdp_params)
 
     def reshard(self) -> None:
         """A forward pass alone leaves some weights gathered, and the next pass would reuse them."""

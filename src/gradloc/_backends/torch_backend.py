@@ -13,8 +13,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradloc._backends import activations, devices, layers, memory
-from gradloc._backends.base import Backend, PassFailed, Replay, Replayed, Topology
+from gradloc._backends.base import Backend, Bypass, PassFailed, Replay, Replayed, Topology
+from gradloc._backends.bypass import Bypasses
+from gradloc._backends.graph import leaves_of
 from gradloc._backends.guard import Guard
+from gradloc._backends.outside import OutsideGradients
 from gradloc._backends.parking import ParkedGrads, local
 from gradloc._backends.places import places_of
 from gradloc._backends.recorded import UNGUARDED, RecordedPass, as_outputs, backward_with, position_norms
@@ -36,6 +39,7 @@ class TorchPass(RecordedPass):
         self.picks: Picks = {}
         self.after_backward: Callable[[], None] | None = None
         """Called when all of a backward pass has been handed to the device."""
+        self.bypasses: Bypasses | None = None
         self._forward, self._holders = forward, holders
         self._random_state = random_state(self.device)
         self._autocast = torch.is_autocast_enabled(self.device.type), torch.get_autocast_dtype(self.device.type)
@@ -60,6 +64,8 @@ class TorchPass(RecordedPass):
     def _keep_cotangent(self, index: int, grad: Tensor | None) -> None:
         super()._keep_cotangent(index, grad)
         self._backward_ended = False
+        if self.bypasses is not None:
+            self.bypasses.backward_began()
         # Queued from a callback, so that it runs after those in which FSDP and DDP put the gradient in place.
         engine = torch.autograd.Variable._execution_engine
         engine.queue_callback(lambda: engine.queue_callback(self._note_backward_end))
@@ -69,6 +75,8 @@ class TorchPass(RecordedPass):
             return
         self._backward_ended = True
         with self.guard:
+            if self.bypasses is not None:
+                self.bypasses.backward_ended()
             for holder in self._holders:
                 if holder.grad is not None:
                     self._witness = holder, weakref.ref(holder.grad), holder.grad._version
@@ -80,7 +88,10 @@ class TorchPass(RecordedPass):
 class TorchBackend(Backend):
     """A model whose gradient is in `.grad`, trained by all ranks of the default process group."""
 
-    def __init__(self, model: nn.Module, sequence_group: "dist.ProcessGroup | None" = None) -> None:
+    def __init__(
+        self, model: nn.Module, sequence_group: "dist.ProcessGroup | None" = None, *, finds_bypasses: bool = False
+    ) -> None:
+        """`finds_bypasses` is for a run that may train on a replay, in a loop that may add gradients of its own."""
         self._model, self._distributed = model, dist.is_available() and dist.is_initialized()
         rank, size = (dist.get_rank(), dist.get_world_size()) if self._distributed else (0, 1)
         self.topology = Topology(rank=rank, size=size)
@@ -94,6 +105,8 @@ class TorchBackend(Backend):
         self._compiled = layers.is_compiled(model)
         self._failures = 0
         self.guard = Guard()
+        self._outside = OutsideGradients()
+        self._bypasses = Bypasses(self._sharding) if finds_bypasses else None
 
     @property
     def device(self) -> torch.device:
@@ -114,16 +127,22 @@ class TorchBackend(Backend):
     def record(self, forward: Callable[[], T], batch: MicroBatch) -> tuple[T, TorchPass | None]:
         """`forward` runs once, whatever else fails. The pass is whole only if the guard has caught nothing."""
         recorded = before = None
+        bypasses = self._bypasses
         with ExitStack() as hooks:
             with self.guard:
                 recorded = TorchPass(forward, batch, self.guard, self._sharding.holders)
                 hooks.enter_context(self._hooked(recorded, partial(_keep_embedded, recorded), again=False))
+                if bypasses is not None:
+                    recorded.bypasses = bypasses
+                    bypasses.before_forward()
                 before = memory.allocated(recorded.device)
             result = forward()
         if recorded is not None and before is not None:
             with self.guard:
                 recorded.activation_bytes = max(memory.allocated(recorded.device) - before, 0)
                 self._keep(recorded, as_outputs(result))
+                if bypasses is not None:
+                    bypasses.after_forward(as_outputs(result))
         return result, recorded
 
     def _keep(self, recorded: TorchPass, outputs: Sequence[Any]) -> None:
@@ -150,12 +169,27 @@ class TorchBackend(Backend):
     def clear_gradient(self) -> None:
         for holder in self._sharding.holders:
             holder.grad = None
+        self._outside.clear()
 
     def park_gradient(self) -> ParkedGrads:
         def cut(grads: Mapping[int, Tensor | None]) -> Shard:
             return [piece.of(grads[id(piece.holder)]) for piece in self._sharding.pieces]
 
         return ParkedGrads(self._sharding.holders, cut, copy=self._sharding.reuses_buffers)
+
+    def end_probes(self, *, restore: bool) -> None:
+        self._outside.release(restore=restore)
+
+    def begin_step(self) -> None:
+        if self._bypasses is not None:
+            self._bypasses = Bypasses(self._sharding)
+
+    def end_step(self) -> None:
+        if self._bypasses is not None:
+            self._bypasses.close()
+
+    def bypass(self) -> Bypass | None:
+        return None if self._bypasses is None else self._bypasses.found(self._outside.holders)
 
     def undisturbed(self, recorded: RecordedPass) -> AbstractContextManager[None]:
         return leaving_no_trace(list(self._model.modules()), recorded.device)
@@ -199,6 +233,8 @@ class TorchBackend(Backend):
                 not fed or recorded.fed_ids is None or torch.equal(fed[0], recorded.fed_ids)
             )
             if replay.cotangents is not None:
+                own = self._sharding.leaves()
+                self._outside.park(each for each in leaves_of(outputs) if id(each) not in own)
                 # Even the wrong pass needs its backward half, or this rank would leave the others waiting.
                 zeros = [
                     torch.zeros_like(each) if each is not None and each.requires_grad else None for each in outputs

@@ -86,6 +86,7 @@ class ModelProber:
         if restore:
             self._spike.restore()
         del self._spike
+        self._backend.end_probes(restore=restore)
         devices.release_host_buffers()
 
     def probe(self, selection: Selection, blocked: Inputs | None = None) -> Measure:

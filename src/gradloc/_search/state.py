@@ -63,6 +63,8 @@ class Search:
         self.faulty_rank: int | None = None
         self.noise: float | None = None
         """A probe's error as a fraction of its norm, once it has been measured."""
+        self.unaccounted = 0.0
+        """How far the replays have been from what was expected of them, together. It is NaN behind a NaN."""
         self._subtracted: list[TakenOut] = []  # since the remainder was last computed anew
         self._held: dict[Selection | None, Measure] = {}  # what the parameters hold: a probe, or the replay (None)
 
@@ -186,6 +188,7 @@ class Search:
         """Compute the remainder anew, unless the parameters hold it. The search ends if it is not the expected one."""
         if None not in self._held:
             measure = self._replay()
+            self.unaccounted += measure.distance if math.isfinite(self.remainder.norm) else math.nan
             differs = math.isfinite(self.remainder.norm) and not measure.distance <= _NEGLIGIBLE * measure.norm
             if differs and not self._within_noise(measure.distance, whole=True):
                 raise Unfinished("not_reproducible")

@@ -28,6 +28,9 @@ from gradloc._search.run import Finding, find
 from gradloc._search.state import Remainder, Search
 from gradloc._settings import Settings
 
+# A replay this close to the spike less its culprits, as a fraction of its norm, differs by rounding alone.
+_NOTHING_LOST = 1e-3
+
 
 @dataclass(frozen=True, kw_only=True)
 class Investigation:
@@ -44,6 +47,7 @@ class Investigation:
     noise: float | None = None
     dropped: Measure | None = None  # the gradient without what is blamed, if that is what the parameters now hold
     remedy_passes: int = 0
+    bypass: str | None = None  # how a part of the gradient went around the record, if that is why it was not mended
 
     @property
     def norm(self) -> float:
@@ -96,8 +100,8 @@ class Investigator:
                     saved=gather_rows(evidence, finding, tables, self._ranks, self._loss_scale, self._log),
                     replay_passes=search.replay_passes,
                 )
-                if settings.on_spike == "drop" and finding.explained:
-                    result = _drop(result, search)
+                if settings.on_spike == "drop":
+                    result = self._drop(result, search)
         except _NoMemory as error:
             self._log.once_for_all("there is no memory for a search", error)
             result = unsearched(self._layers, "no_memory")
@@ -154,6 +158,22 @@ class Investigator:
             self._prober.make_room()
             yield self._prober, census, tables, routing
 
+    def _drop(self, case: Investigation, search: Search) -> Investigation:
+        """Replay without what is blamed, unless the search just has. A subtracted gradient is too noisy to train on."""
+        dropped, finding = None, case.finding
+        try:
+            if finding.explained and (replayed := search.replay()).norm <= search.limit:
+                dropped = replayed
+        except Unfinished as end:
+            finding = replace(finding, reason=end.reason, remainder_verdict="unattributed")
+        bypass = min(filter(None, self._ranks.exchange(self._backend.bypass())), default=None)
+        # A bypass may carry nothing. Only the numbers can show that, and they cover only the model's own weights.
+        if bypass and dropped and not (bypass.of_model and search.unaccounted <= _NOTHING_LOST * dropped.norm):
+            dropped, finding = None, replace(finding, reason="not_reproducible", remainder_verdict="unattributed")
+        way = bypass.way if bypass and finding.reason == "not_reproducible" else None
+        passes = search.replay_passes - case.replay_passes
+        return replace(case, finding=finding, dropped=dropped, remedy_passes=passes, bypass=way)
+
     def _close(self, *, restore: bool) -> None:
         if self._prober is not None:
             self._prober.close(restore=restore)
@@ -167,14 +187,3 @@ class Investigator:
             for table, terms in zip(tables, swept.shares, strict=True):
                 table.shares = sum(terms.values(), torch.zeros(()))
         return build_profile(swept, tables, routing.tokens, self._ranks, behind=behind)
-
-
-def _drop(case: Investigation, search: Search) -> Investigation:
-    """Replay without what is blamed, unless the search just has. A subtracted gradient is too noisy to train on."""
-    try:
-        replayed = search.replay()
-        dropped = replayed if replayed.norm <= search.limit else None
-    except Unfinished as end:
-        dropped = None
-        case = replace(case, finding=replace(case.finding, reason=end.reason, remainder_verdict="unattributed"))
-    return replace(case, dropped=dropped, remedy_passes=search.replay_passes - case.replay_passes)

@@ -27,6 +27,8 @@ class Recorder:
             latest = next((each for each in reversed(self.passes) if each.had_backward), None)
             if latest is not None and latest.was_discarded():
                 self.passes = []
+            if not self.passes:
+                backend.begin_step()
         result, recorded = backend.record(forward, batch)
         if recorded is not None:
             self.passes.append(recorded)
@@ -35,6 +37,8 @@ class Recorder:
     def take(self, epoch: int) -> list[RecordedPass]:
         """The step's passes, without those that never had a backward pass. Rows are counted within an epoch."""
         passes, self.passes = self.passes, []
+        with self._backend.guard:
+            self._backend.end_step()
         if self._backend.guard.error is None:  # or else a hook may have missed a backward pass
             passes = [each for each in passes if each.had_backward] or passes
         for each in passes:

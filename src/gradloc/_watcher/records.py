@@ -132,6 +132,11 @@ class RecordBuilder:
         if finding.remainder_verdict == "diffuse":
             lies = where_it_lies(evidence.profile) if evidence.profile and evidence.profile.of == "remainder" else ""
             return f"The remainder, {finding.remainder.norm:.3g}, is over the limit too, and diffuse. {lies}"
+        if case.bypass:
+            return (
+                f"The step could not be mended: {case.bypass}, and a replay would lose that part. To have such steps "
+                "mended, return every term of the loss from the recorded function."
+            )
         if finding.reason in ("not_reproducible", "not_replayable"):
             return f"As for the remainder: {cause_of_whole(finding, evidence, 0, self._host).explanation}"
         return ""

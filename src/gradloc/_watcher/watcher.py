@@ -42,7 +42,8 @@ class Watcher:
                 "use_configured_lr is for verl and TRL, since a Watcher does not have your optimizer. Leave it out, "
                 "and set the learning rate after you have loaded the optimizer and its scheduler."
             )
-        self._monitor = Monitor(TorchBackend(model, sequence_group), Host(host, settings, tokenizer))
+        backend = TorchBackend(model, sequence_group, finds_bypasses=settings.on_spike == "drop")
+        self._monitor = Monitor(backend, Host(host, settings, tokenizer))
 
     def record(self, forward: Callable[[], T], batch: MicroBatch) -> T:
         """Run one micro-batch's forward pass and return its result. Call backward on the loss before the next.

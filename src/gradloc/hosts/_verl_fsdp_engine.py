@@ -28,6 +28,7 @@ class FsdpEngineHooks(EngineHooks):
     def _attach(self) -> Monitor:
         engine = self._engine
         self._host.read_actor(self._config, LearningRate(engine.optimizer, engine.lr_scheduler))
+        # The engine gives its loss nothing but the outputs that are tapped, so no gradient can bypass them.
         return Monitor(TorchBackend(engine.module, engine.ulysses_parallel_group), self._host)
 
     def _finish_step(self, epoch: int) -> Outcome:

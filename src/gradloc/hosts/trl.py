@@ -91,7 +91,8 @@ class _Hooks(TrainerCallback):
         host = TrlHost(f"trl {trl.__version__}", self._settings, tokenizer)
         host.read(trainer.args)
         (checkpoint, host.rate), self._resumed = self._resumed or (None, self._learning_rate()), None
-        self._monitor = Monitor(TorchBackend(trainer.model_wrapped), host)
+        backend = TorchBackend(trainer.model_wrapped, finds_bypasses=self._settings.on_spike == "drop")
+        self._monitor = Monitor(backend, host)
         self._outcome = None
         if checkpoint is not None:
             self._monitor.load(checkpoint)

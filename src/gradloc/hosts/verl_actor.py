@@ -170,8 +170,9 @@ class ActorHooks(_Hooks):
 
     def __init__(self, actor: Any) -> None:
         _check_hooks_are_reached(type(actor), "DataParallelPPOActor", "update_policy")
-        self._actor, self._backend = actor, TorchBackend(actor.actor_module)
         host = VerlHost(_HOST, read_settings(actor.config))
+        self._actor = actor
+        self._backend = TorchBackend(actor.actor_module, finds_bypasses=host.settings.on_spike == "drop")
         host.read_actor(actor.config, LearningRate(actor.actor_optimizer))
         super().__init__(actor.config, host, Monitor(self._backend, host), self._backend.topology.rank)
         self._rows: deque[Sequence[int]] = deque()
