@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from gradloc._detect.layer_clip import LayerClip
 from gradloc._settings import Settings
+from gradloc._trigger.layer_clip import LayerClip
 
 FORMS = [
     pytest.param({"decay": decay, "published": published}, id=f"{average}-{form}")

@@ -181,6 +181,7 @@ class OfOneStep(Versioned):
 
     gradloc_version: str | None = None
     host: str | None = None
+    run: str | None = None  # the run's identity, as in `HealthLine`
     time: str | None = None  # ISO 8601, in UTC
     global_step: int  # one batch of rollouts
     step_is_counted: bool = False  # the host gave no step number, so GradLoc counted its updates
@@ -291,6 +292,7 @@ class OptimizerStep:
 class HealthLine(Versioned):
     """One global step."""
 
+    run: str | None = None  # an identity that a resume keeps. Runs from before it was recorded share None
     time: str | None = None
     global_step: int
     metrics: dict[str, float | None] = field(default_factory=dict)

@@ -12,9 +12,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from gradloc._migrations import STATE_VERSION, upgrade_state
 from gradloc._record import HealthLine, OfOneStep, Record
 
-STATE_VERSION = 2
 HEALTH_FILE = "health.jsonl"
 STATE_FILE = "gradloc_state.json"
 ROWS_SUFFIX = ".safetensors"
@@ -130,7 +130,7 @@ def read_state(folder: str | os.PathLike[str]) -> dict[str, Any] | None:
     state: dict[str, Any] = json.loads(path.read_bytes())
     if state["format_version"] > STATE_VERSION:
         raise ValueError(f"{path} comes from a newer GradLoc; upgrade it")
-    return state
+    return upgrade_state(state)
 
 
 @contextmanager

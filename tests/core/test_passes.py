@@ -14,7 +14,7 @@ from support.trial import trial
 from torch.overrides import TorchFunctionMode
 
 from gradloc._backends.shards import ShardLayout
-from gradloc._detect.health import Health
+from gradloc._measure.health import Health
 from gradloc._watcher.monitor import Monitor
 
 MICRO_BATCHES = 8

@@ -96,7 +96,11 @@ def test_skip_leaves_weights_and_moments(ranks, layout):
         (faults.glitch, {}, None),
         (faults.activation_overflow, {}, None),
         (faults.several_culprits, {"bisect_budget_steps": 3}, None),
-        (faults.token_mismatch, {}, {"target": "gradloc._detect.time_budget.TimeBudget.allows", "return_value": False}),
+        (
+            faults.token_mismatch,
+            {},
+            {"target": "gradloc._trigger.time_budget.TimeBudget.allows", "return_value": False},
+        ),
         (faults.token_mismatch, {}, {"target": "gradloc._watcher.investigation.find", "side_effect": RuntimeError}),
         (
             faults.token_mismatch,

@@ -8,17 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.toy import Toy
 
-from gradloc import Settings
 from gradloc._cli import main
-from gradloc._diagnose.advice import Host
 from gradloc._log import Log
 from gradloc._record import HealthLine, Layers, Record
-from gradloc._storage import DumpFolder, read_state
+from gradloc._storage import DumpFolder
 from gradloc._tools.demo.tiny_model import tiny_tokenizer
 from gradloc._watcher.decoding import Decoder
-from gradloc._watcher.state import RunState
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 STEP = {"format_version": 1, "global_step": 7, "epoch": 0, "mini_batch": 1, "grad_norm": 1.0}
@@ -59,30 +55,6 @@ def test_version_1_records_and_health_log_open(tmp_path, capsys):
     assert main(["report", str(VERSION_1), "--output", str(tmp_path / "page.html")]) == 0
 
 
-def loaded(folder):
-    state = read_state(folder)
-    memory = RunState(Host("", Settings(spike_detection=True, layer_clip=True)), state["layers"]["names"])
-    memory.load_state_dict(state)
-    return state, memory
-
-
-def test_version_1_state_opens_whole():
-    state, memory = loaded(VERSION_1)
-    again = json.loads(json.dumps(memory.state_dict()))
-    for key in ("global_step", "spikes", "layers", "backoff", "layer_clip"):
-        assert again[key] == state[key]
-    assert state["trigger"].items() <= again["trigger"].items()
-    assert again["health"]["history"] == state["health"]["history"]
-
-
-def test_version_1_levels_judge_the_first_step_after_a_resume(tmp_path):
-    """That run's gradients were about 20 times the toy's."""
-    for gain, spike in ((20, False), (200, True)):
-        toy = Toy(tmp_path / str(gain), auto_warmup_steps=3)
-        toy.watcher.load(VERSION_1)
-        assert toy.step(gain=gain).spike == spike
-
-
 def test_version_1_health_log_gets_a_conclusion(capsys):
     assert main(["explain", str(VERSION_1), "--json"]) == 0
     conclusion = json.loads(capsys.readouterr().out)
@@ -97,22 +69,6 @@ def test_a_health_log_with_conclusions_opens(tmp_path, capsys):
     assert (conclusion["state"], conclusion["cause"]) == ("failed", "step_size")
     assert main(["report", sample, "--output", str(tmp_path / "page.html")]) == 0
     assert not capsys.readouterr().err
-
-
-def test_version_2_state_opens_whole():
-    state, memory = loaded(VERSION_1.with_name("state-2"))
-    for step in filter(None, state["trigger"]["steps"] + state["trigger"]["unexplained"]):
-        step += [0.0, 0.0]  # it lacks the last layers' level and the advantages' length, which are then unknown
-    rooms = dict.fromkeys(("group", "batch"), [math.inf] * 8)
-    state["trigger"] |= {"lowest_norm": math.inf, "rooms": rooms}  # and so are these
-    assert {"format_version": 2, **json.loads(json.dumps(memory.state_dict()))} == state
-    assert state["trigger"]["steps"] and state["health"]["symptoms"]
-
-
-def test_a_newer_state_is_named_as_such(tmp_path):
-    (tmp_path / "gradloc_state.json").write_text('{"format_version": 3}')
-    with pytest.raises(ValueError, match="newer GradLoc"):
-        read_state(tmp_path)
 
 
 def test_characters_that_span_tokens_stay_whole():

@@ -9,8 +9,8 @@ import torch
 from support.toy import ROWS, Toy
 
 from gradloc._cli import main
-from gradloc._detect.time_budget import TimeBudget
 from gradloc._settings import Settings
+from gradloc._trigger.time_budget import TimeBudget
 
 
 def warmed_up(folder, **settings):
@@ -359,7 +359,7 @@ def test_a_resumed_run_judges_as_the_whole_one_does(tmp_path):
 
 def test_searches_keep_to_their_share_of_time(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr("gradloc._detect.time_budget.time.monotonic", lambda: clock[0])
+    monkeypatch.setattr("gradloc._trigger.time_budget.time.monotonic", lambda: clock[0])
     backoff, searched = TimeBudget(Settings(max_time_share=0.1, always_search=8)), []
     backoff.start()
     for _ in range(1000):

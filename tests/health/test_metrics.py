@@ -12,9 +12,9 @@ from support.sums import metrics_of, sums_of
 from support.toy import Toy
 
 from gradloc._batch import MicroBatch
-from gradloc._detect import group_sums as groups
-from gradloc._detect.health import Health
 from gradloc._diagnose.shared_causes import TOO_FAR
+from gradloc._measure import group_sums as groups
+from gradloc._measure.health import Health
 
 OPTIONAL = [field.name for field in dataclasses.fields(MicroBatch) if field.default is None]
 
@@ -189,7 +189,7 @@ def test_one_response_seen_twice_is_not_a_group_without_variance():
 
 
 def test_another_process_puts_a_prompt_on_the_same_line():
-    code = "from gradloc._detect.group_sums import _place; print(_place('a uid'))"
+    code = "from gradloc._measure.group_sums import _place; print(_place('a uid'))"
     environment = {**os.environ, "PYTHONHASHSEED": "123"}
     output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True, timeout=120)
     assert output.strip() == str(groups._place("a uid"))

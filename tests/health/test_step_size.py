@@ -12,7 +12,7 @@ from support.sums import metrics_of, sums_of
 from torch import nn
 
 from gradloc._batch import MicroBatch
-from gradloc._detect.health import Health
+from gradloc._measure.health import Health
 
 RESPONSES = torch.tensor(list(itertools.product((0, 1), repeat=8)))
 CORRECT = RESPONSES.sum(1) == 5

@@ -1,8 +1,8 @@
 """Health sums of micro-batches that no model has run."""
 
 from gradloc._backends.recorded import RecordedPass
-from gradloc._detect.flat import FlatTokens
-from gradloc._detect.health import Health
+from gradloc._measure.flat import FlatTokens
+from gradloc._measure.health import Health
 
 
 def sums_of(seen, held_out=True):

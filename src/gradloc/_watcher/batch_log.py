@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from statistics import fmean
 
-from gradloc._detect.health import Health
+from gradloc._measure.health import Health
 from gradloc._record import COUNTS, Alert, OptimizerStep, Profile
 
 _METRIC_FACETS = ("term", "advantage_sign", "data_source")
@@ -19,6 +19,8 @@ class BatchLog:
         self.said: list[str] = []
         self.extra: dict[str, float | None] = {}
         """Further metrics."""
+        self.measured: dict[str, float | None] = {}
+        """What `health` gives once the global step is over."""
         self.steps: list[OptimizerStep] = []
         self.unmeasured = 0
         """The optimizer steps that are not among `steps`. All of them were applied."""
@@ -57,4 +59,4 @@ class BatchLog:
             for facet in _METRIC_FACETS:
                 main |= {f"{facet}/{each.label}": each.share for each in self.profile.facets.get(facet, [])}
             values |= {f"profile/{name}": share for name, share in main.items()}
-        return {f"gradloc/{name}": value for name, value in values.items()}
+        return {f"gradloc/{name}": value for name, value in values.items()} | self.measured

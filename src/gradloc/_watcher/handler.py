@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gradloc._backends.base import Backend
-from gradloc._detect.trigger import MOST_WITHHELD, Judgement, Limits, settled
 from gradloc._diagnose.advice import Host
 from gradloc._diagnose.conclusion import Symptom
 from gradloc._diagnose.whole_causes import ordinary
@@ -16,6 +15,7 @@ from gradloc._probe.collectives import Collectives
 from gradloc._probe.saving import UNSAVED
 from gradloc._record import Advice, Alert, Blamed, OfOneStep, Record, RecordWithTexts, Remedy
 from gradloc._storage import DumpFolder
+from gradloc._trigger.trigger import MOST_WITHHELD, Judgement, Limits, settled
 from gradloc._watcher.batch_log import BatchLog
 from gradloc._watcher.investigation import Investigation, Investigator, unsearched
 from gradloc._watcher.measurement import Measurement

@@ -15,11 +15,11 @@ from gradloc._backends.devices import on_device
 from gradloc._backends.recorded import RecordedPass
 from gradloc._backends.shards import Shard
 from gradloc._batch import PER_TOKEN_EVIDENCE
-from gradloc._detect.flat import FlatTokens
-from gradloc._detect.health import Health
-from gradloc._detect.step_sums import StepSums, step_sums
-from gradloc._detect.update_size import UpdateSize
 from gradloc._log import Log
+from gradloc._measure.flat import FlatTokens
+from gradloc._measure.health import Health
+from gradloc._measure.step_sums import StepSums, step_sums
+from gradloc._measure.update_size import UpdateSize
 from gradloc._probe.collectives import Collectives
 
 # Beyond this |cotangent| / weight, an overflow under a loss scale is the token's doing and not the scale's.

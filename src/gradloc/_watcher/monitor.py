@@ -1,6 +1,5 @@
 """Watch one backend's training, step by step."""
 
-import logging
 import math
 import os
 from collections import Counter
@@ -16,20 +15,20 @@ from gradloc._backends.base import Backend, Replay
 from gradloc._backends.recorded import RecordedPass
 from gradloc._backends.torch_backend import TorchPass
 from gradloc._batch import MicroBatch
-from gradloc._detect.health import Health
-from gradloc._detect.trigger import Judgement, Limits
-from gradloc._detect.update_size import UpdateSize
 from gradloc._diagnose.advice import Host
-from gradloc._diagnose.conclusion import sentence
-from gradloc._log import Log, logger
+from gradloc._log import Log
+from gradloc._measure.health import Health
+from gradloc._measure.update_size import UpdateSize
 from gradloc._probe.collectives import Collectives, RankFailed
-from gradloc._record import FORMAT_VERSION, Alert, Conclusion, HealthLine, OfOneStep, OptimizerStep
+from gradloc._record import FORMAT_VERSION, Alert, Conclusion, OfOneStep, OptimizerStep
 from gradloc._settings import detects_spikes, is_active
 from gradloc._storage import DumpFolder, now, read_state, write_state
+from gradloc._trigger.trigger import Judgement, Limits
 from gradloc._version import __version__
 from gradloc._watcher.batch_log import BatchLog
 from gradloc._watcher.handler import UNJUDGED, StepHandler
 from gradloc._watcher.investigation import Investigator
+from gradloc._watcher.journal import Journal
 from gradloc._watcher.measurement import Measurement, PassSums, Scaler, measure_step, routine_overflow
 from gradloc._watcher.norm_check import NormCheck
 from gradloc._watcher.recorder import Recorder
@@ -80,7 +79,7 @@ class Monitor:
         """How the run stood at the end of the last global step."""
         self._norm_check, self._update_size = NormCheck(self._log), UpdateSize(backend)
         self._open_batch: BatchLog | None = None
-        self._last_state = "too_early"
+        self._journal = Journal(host, self._folder, self._log, writes=backend.topology.rank == 0)
         self._recorder = Recorder(backend)
         self.guard = backend.guard
         """A host describes its micro-batches under this, and runs the forward pass unrecorded if that fails."""
@@ -269,6 +268,7 @@ class Monitor:
             format_version=FORMAT_VERSION,
             gradloc_version=__version__,
             host=self._host.name,
+            run=self.state.run,
             time=now(),
             global_step=self.state.global_step,
             step_is_counted=self.step_is_counted,
@@ -318,38 +318,10 @@ class Monitor:
         self._recorder.end_batch()
         if batch is None or not batch.steps:
             return {}
-        state = self.state
-        batch.extra |= {"spikes_total": float(state.spikes), "norm_rise": state.trigger.rise()}
-        batch.extra |= {"update/warm_up": self._host.rate.warm_up, "update/peak_rate": self._host.rate.peak}
-        line = HealthLine(
-            format_version=FORMAT_VERSION,
-            time=now(),
-            global_step=state.global_step,
-            metrics=batch.metrics(),
-            warnings=batch.alerts,
-            steps=batch.steps,
-        )
         with self._log.surviving("could not judge the run's health"):
-            line.metrics |= batch.health.metrics(host_metrics)
-            state.trigger.estimator.learn(batch.health.advantage_room(len({step.epoch for step in batch.steps})))
-            self._conclude(line)
-        for warning in line.warnings:
-            self._log.say(f"step {line.global_step}: {warning.message}")
+            batch.measured = batch.health.metrics(host_metrics)
+            self.state.trigger.estimator.learn(batch.health.advantage_room(len({step.epoch for step in batch.steps})))
+        line = self._journal.close(batch, self.state, host_metrics)
+        self.conclusion = line.conclusion or self.conclusion
         self.said = [*batch.said, *(warning.message for warning in line.warnings)]
-        if self._backend.topology.rank == 0:
-            with self._log.surviving(f"could not write to {self._folder.path}"):
-                self._folder.append_health(line)
         return {name: value for name, value in line.metrics.items() if value is not None}
-
-    def _conclude(self, line: HealthLine) -> None:
-        diagnosis = self.state.diagnosis
-        conclusion = self.conclusion = line.conclusion = diagnosis.observe(line)
-        measured = line.metrics["gradloc/discrepancy/std"] is not None
-        line.metrics["gradloc/discrepancy/growth"] = defined(diagnosis.discrepancy_growth) if measured else None
-        if alert := diagnosis.alert(conclusion):
-            line.warnings.append(alert)
-        elif conclusion.state != self._last_state and self._backend.topology.rank == 0:
-            # Good news is no warning, but one that ends a warning must be seen where that was.
-            level = logging.INFO if self._last_state == "too_early" else logging.WARNING
-            logger.log(level, "GradLoc: step %d: %s", line.global_step, sentence(conclusion))
-        self._last_state = conclusion.state

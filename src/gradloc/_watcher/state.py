@@ -1,22 +1,23 @@
 """What GradLoc learns over a run, and keeps in its checkpoints."""
 
+import uuid
 from collections import deque
 from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
-from gradloc._detect.layer_clip import LayerClip
-from gradloc._detect.time_budget import TimeBudget
-from gradloc._detect.trigger import Trigger
-from gradloc._detect.withholding import Withholding
 from gradloc._diagnose.advice import Host
 from gradloc._diagnose.conclusion import RunDiagnosis
+from gradloc._trigger.layer_clip import LayerClip
+from gradloc._trigger.time_budget import TimeBudget
+from gradloc._trigger.trigger import Trigger
+from gradloc._trigger.withholding import Withholding
 
 _HEALTHY_STEPS = 9
 
 
 class RunState:
-    """The same on every rank, but for the time budget's clocks."""
+    """The same on every rank, but for the time budget's clocks and a new run's identity, which rank 0 writes."""
 
     def __init__(self, host: Host, layer_names: Sequence[str]) -> None:
         settings = host.settings
@@ -26,6 +27,7 @@ class RunState:
         self.withholding = Withholding()
         self.diagnosis = RunDiagnosis(host)
         self.layer_clip = LayerClip(settings)
+        self.run: str | None = uuid.uuid4().hex[:12]
         self.global_step = 0
         self.spikes = 0
         self._names = list(layer_names)
@@ -41,6 +43,7 @@ class RunState:
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "run": self.run,
             "global_step": self.global_step,
             "spikes": self.spikes,
             "layers": {"names": self._names, "profiles": list(self._layer_norms)},
@@ -48,12 +51,11 @@ class RunState:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.global_step, self.spikes = int(state["global_step"]), int(state["spikes"])
+        self.run, self.global_step, self.spikes = state["run"], int(state["global_step"]), int(state["spikes"])
         if state["layers"]["names"] == self._names:
             self._layer_norms.extend([float(norm) for norm in norms] for norms in state["layers"]["profiles"])
         for key, part in self._parts().items():
-            if key in state or key != "withholding":  # version 1 lacks that part
-                part.load_state_dict(state[key])
+            part.load_state_dict(state[key])
 
     def _parts(self) -> dict[str, Any]:
         return {

@@ -31,11 +31,11 @@ class Rewards:
 
         A reward is NaN where no function gave a score. There are none if a subclass scored the batch in another way.
         """
-        self._scorings = scorings = []
+        self._scorings = []
         try:
             batch = generate()
         finally:
-            self._scorings = None
+            scorings, self._scorings = self._scorings, None
         trainer, rows = self._trainer, len(batch["completion_ids"])
         shape = (rows * trainer.accelerator.num_processes, len(trainer.reward_weights))
         if [getattr(each, "shape", None) for each in scorings] != [shape] or shape[0] % trainer.num_generations:

@@ -25,7 +25,8 @@ def join(lines: Iterable[HealthLine]) -> tuple[list[HealthLine], Renumbered]:
     """One line for each attempt at a step, in the order of writing."""
     repeats = [list(same) for _, same in groupby(lines, key=lambda line: line.global_step)]
     usual = _usual_length([len(each) for each in repeats])
-    joined, renumbered = [], defaultdict(list)
+    joined: list[HealthLine] = []
+    renumbered: Renumbered = defaultdict(list)
     for first, *others in repeats:
         attempts = [[first]]
         for line in others:

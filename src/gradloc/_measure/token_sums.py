@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradloc._backends.devices import on_device
 from gradloc._batch import MicroBatch
-from gradloc._detect.flat import FlatTokens, correlation, is_response, total
+from gradloc._measure.flat import FlatTokens, correlation, is_response, total
 
 RARE_PROBABILITY = 0.1
 EXTREME_RATIO = 5.0

@@ -3,8 +3,8 @@
 from collections import deque
 from typing import Any
 
-from gradloc._detect.trigger import MOST_WITHHELD
 from gradloc._settings import MOST_OVERFLOWS
+from gradloc._trigger.trigger import MOST_WITHHELD
 
 _WINDOW = 64
 

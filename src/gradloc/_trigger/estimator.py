@@ -2,21 +2,15 @@
 
 import math
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
-from gradloc._detect.step_sums import StepSums
+from gradloc._measure.health import Room
+from gradloc._measure.step_sums import StepSums
 
 # One batch can look normalized by chance, but not this many in a row.
 _CONFIRMING = 8
 # Advantages may have been rounded to 16 bits, and the next batch may have twice the tokens.
 _ROUNDING, _GROWTH = 1.02, 2.0
-
-
-class Room(NamedTuple):
-    """The most that squared advantages can add up to. Infinite without such a bound, and None without a signal."""
-
-    group: float | None  # over one group's rows: its size, if each group is divided by its deviation
-    batch: float | None  # over a step's tokens: the batch's count of them, if it is divided by its deviation
 
 
 class Estimator:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
-from gradloc._detect.step_sums import StepSums
+from gradloc._measure.step_sums import StepSums
 
 FEWEST_ALIKE = 4
 # The learnt limit is this many robust deviations above the median, on a log scale, but within these multiples of it.

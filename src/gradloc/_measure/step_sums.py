@@ -10,7 +10,7 @@ from torch import Tensor
 from gradloc._backends.devices import on_device
 from gradloc._backends.recorded import RecordedPass
 from gradloc._batch import NEGLIGIBLE_ADVANTAGE
-from gradloc._detect.flat import FlatTokens, total
+from gradloc._measure.flat import FlatTokens, total
 
 # In 16 bits a probability above 0.996 reads as 1, but its token still has a gradient.
 LEAST_DOUBT = 0.004

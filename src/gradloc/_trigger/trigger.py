@@ -7,7 +7,9 @@ from statistics import median
 from typing import Any
 
 from gradloc._batch import NEGLIGIBLE_ADVANTAGE
-from gradloc._detect.bounds import (
+from gradloc._diagnose.evidence import Evidence
+from gradloc._measure.step_sums import StepSums
+from gradloc._trigger.bounds import (
     FEWEST_ALIKE,
     LEAST_MARGIN,
     MOST_MARGIN,
@@ -18,9 +20,7 @@ from gradloc._detect.bounds import (
     bounds_of,
     tops,
 )
-from gradloc._detect.estimator import Estimator
-from gradloc._detect.step_sums import StepSums
-from gradloc._diagnose.evidence import Evidence
+from gradloc._trigger.estimator import Estimator
 
 _KEPT, _COMPARED = 128, 32
 # Repeats of a token count as one, and this many such are a few.

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradloc._backends.devices import on_device
 from gradloc._batch import NEGLIGIBLE_ADVANTAGE, MicroBatch
-from gradloc._detect.token_sums import row_values
+from gradloc._measure.token_sums import row_values
 
 # (lines, how many of 64 prompts go there). The thinly used sections still hold lone prompts when a batch has
 # thousands, so the table is then a random sample of the batch.

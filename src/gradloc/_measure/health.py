@@ -3,20 +3,27 @@
 import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradloc._backends.recorded import RecordedPass
 from gradloc._batch import NEGLIGIBLE_ADVANTAGE, MicroBatch
-from gradloc._detect import group_sums as groups
-from gradloc._detect import pipeline_sums as pipeline
-from gradloc._detect import route_sums as routes
-from gradloc._detect import token_sums as tokens
-from gradloc._detect.estimator import Room
-from gradloc._detect.flat import FlatTokens
+from gradloc._measure import group_sums as groups
+from gradloc._measure import pipeline_sums as pipeline
+from gradloc._measure import route_sums as routes
+from gradloc._measure import token_sums as tokens
+from gradloc._measure.flat import FlatTokens
 
 _MOVES = pipeline.FIELDS.index("moved")
+
+
+class Room(NamedTuple):
+    """The most that squared advantages can add up to. Infinite without such a bound, and None without a signal."""
+
+    group: float | None  # over one group's rows: its size, if each group is divided by its deviation
+    batch: float | None  # over a step's tokens: the batch's count of them, if it is divided by its deviation
 
 
 class Health:

@@ -10,8 +10,8 @@ from torch import Tensor
 from gradloc._backends.devices import on_device
 from gradloc._backends.recorded import RecordedPass
 from gradloc._batch import MOST_MOVE, is_filler, unsampled
-from gradloc._detect.flat import FlatTokens, correlation, total
-from gradloc._detect.step_sums import LEAST_DOUBT
+from gradloc._measure.flat import FlatTokens, correlation, total
+from gradloc._measure.step_sums import LEAST_DOUBT
 
 # A log-prob below this counts as this, so that no single token decides a sum.
 _LEAST = -15.0

@@ -1,0 +1,1 @@
+"""A run as named series over steps, read from GradLoc's own log or from any trainer's. No torch."""

@@ -1,0 +1,55 @@
+"""End a global step: write its line of the health log, and say how the run stands."""
+
+import logging
+from collections.abc import Mapping
+
+from gradloc._diagnose.advice import Host
+from gradloc._diagnose.conclusion import sentence
+from gradloc._log import Log, logger
+from gradloc._record import FORMAT_VERSION, HealthLine
+from gradloc._storage import DumpFolder, now
+from gradloc._watcher.batch_log import BatchLog
+from gradloc._watcher.records import defined
+from gradloc._watcher.state import RunState
+
+
+class Journal:
+    """Every rank draws the same conclusion, and one `writes` it down."""
+
+    def __init__(self, host: Host, folder: DumpFolder, log: Log, *, writes: bool) -> None:
+        self._host, self._folder, self._log, self._writes = host, folder, log, writes
+        self._last_state = "too_early"
+
+    def close(self, batch: BatchLog, state: RunState, host_metrics: Mapping[str, float]) -> HealthLine:
+        batch.extra |= {"spikes_total": float(state.spikes), "norm_rise": state.trigger.rise()}
+        batch.extra |= {"update/warm_up": self._host.rate.warm_up, "update/peak_rate": self._host.rate.peak}
+        line = HealthLine(
+            format_version=FORMAT_VERSION,
+            run=state.run,
+            time=now(),
+            global_step=state.global_step,
+            metrics=batch.metrics(),
+            warnings=batch.alerts,
+            steps=batch.steps,
+        )
+        with self._log.surviving("could not judge the run's health"):
+            self._conclude(line, state)
+        for warning in line.warnings:
+            self._log.say(f"step {line.global_step}: {warning.message}")
+        if self._writes:
+            with self._log.surviving(f"could not write to {self._folder.path}"):
+                self._folder.append_health(line)
+        return line
+
+    def _conclude(self, line: HealthLine, state: RunState) -> None:
+        diagnosis = state.diagnosis
+        conclusion = line.conclusion = diagnosis.observe(line)
+        measured = line.metrics["gradloc/discrepancy/std"] is not None
+        line.metrics["gradloc/discrepancy/growth"] = defined(diagnosis.discrepancy_growth) if measured else None
+        if alert := diagnosis.alert(conclusion):
+            line.warnings.append(alert)
+        elif conclusion.state != self._last_state and self._writes:
+            # Good news is no warning, but one that ends a warning must be seen where that was.
+            level = logging.INFO if self._last_state == "too_early" else logging.WARNING
+            logger.log(level, "GradLoc: step %d: %s", line.global_step, sentence(conclusion))
+        self._last_state = conclusion.state

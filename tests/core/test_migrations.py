@@ -1,0 +1,56 @@
+"""The state that each release saved still opens, and a resumed run goes on from it."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+from support.toy import Toy
+
+from gradloc import Settings
+from gradloc._diagnose.advice import Host
+from gradloc._migrations import STATE_VERSION
+from gradloc._storage import read_state
+from gradloc._watcher.state import RunState
+
+VERSION_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
+
+
+def loaded(folder):
+    state = read_state(folder)
+    memory = RunState(Host("", Settings(spike_detection=True, layer_clip=True)), state["layers"]["names"])
+    memory.load_state_dict(state)
+    return state, memory
+
+
+def test_version_1_state_opens_whole():
+    state, memory = loaded(VERSION_1)
+    again = json.loads(json.dumps(memory.state_dict()))
+    for key in ("global_step", "spikes", "layers", "backoff", "layer_clip"):
+        assert again[key] == state[key]
+    assert state["trigger"].items() <= again["trigger"].items()
+    assert again["health"]["history"] == state["health"]["history"]
+
+
+def test_version_1_levels_judge_the_first_step_after_a_resume(tmp_path):
+    """That run's gradients were about 20 times the toy's."""
+    for gain, spike in ((20, False), (200, True)):
+        toy = Toy(tmp_path / str(gain), auto_warmup_steps=3)
+        toy.watcher.load(VERSION_1)
+        assert toy.step(gain=gain).spike == spike
+
+
+def test_version_2_state_opens_whole():
+    state, memory = loaded(VERSION_1.with_name("state-2"))
+    for step in filter(None, state["trigger"]["steps"] + state["trigger"]["unexplained"]):
+        step += [0.0, 0.0]  # it lacks the last layers' level and the advantages' length, which are then unknown
+    rooms = dict.fromkeys(("group", "batch"), [math.inf] * 8)
+    state["trigger"] |= {"lowest_norm": math.inf, "rooms": rooms}  # and so are these
+    assert {"format_version": STATE_VERSION, **json.loads(json.dumps(memory.state_dict()))} == state
+    assert state["trigger"]["steps"] and state["health"]["symptoms"]
+
+
+def test_a_newer_state_is_named_as_such(tmp_path):
+    (tmp_path / "gradloc_state.json").write_text(json.dumps({"format_version": STATE_VERSION + 1}))
+    with pytest.raises(ValueError, match="newer GradLoc"):
+        read_state(tmp_path)
