@@ -1,0 +1,227 @@
+"""The table of metrics: each one's name, its plain words, and the columns under which trainers and GradLoc log it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One series of a run.
+
+    Attributes:
+        words: what a sentence calls it, after "the".
+        columns: regular expressions for the whole name of a column, in any case. The first that a step has is used.
+        parts: `several` columns of one expression are averaged. With a group in the expression, each column is also
+            kept by itself, as `name/group`. A metric that is `only` such parts has no value of its own.
+    """
+
+    name: str
+    words: str
+    columns: tuple[str, ...]
+    parts: str = ""
+
+
+def _metric(name: str, words: str, *columns: str, parts: str = "") -> Metric:
+    """A column that has the metric's own name is always understood."""
+    return Metric(name, words, (*columns, name), parts)
+
+
+def _own(name: str, words: str, column: str) -> Metric:
+    """One that only GradLoc measures."""
+    return Metric(name, words, (f"gradloc/{column}",))
+
+
+# GradLoc's own column comes first, so that a log gives the conclusion that training gave. Then verl's, TRL's and
+# ms-swift's, and the names that people give in their own loops.
+_TABLE = (
+    _metric(
+        "reward",
+        "reward",
+        *("gradloc/health/reward", "critic/score/mean", "critic/rewards/mean", "reward", "objective/scores"),
+        *("(mean|avg|average|train|total)[_ ]rewards?", "rewards?[_/ ](mean|avg|total)", "rewards", "score"),
+    ),
+    _metric("reward_std", "deviation of the rewards", "gradloc/health/reward_std", "rewards?[_/ ]std", "std_reward"),
+    _metric("reward_min", "lowest reward", "critic/score/min", "critic/rewards/min", "min_reward", "reward/min"),
+    _metric("reward_max", "highest reward", "critic/score/max", "critic/rewards/max", "max_reward", "reward/max"),
+    Metric(
+        "reward_part",
+        "reward part",
+        ("gradloc/reward_part/([^/]+)", "rewards/(.+)/mean", "rewards/(?!mean$|std$|min$|max$)([^/]+)"),
+        "only",
+    ),
+    _metric(
+        "validation",
+        "validation score",
+        *("gradloc/health/validation", r"val-core/(.+)/acc/mean@\d+", r"val-core/(.+)/mean@\d+"),
+        *("val/test_score/(.+)", "test_score/(.+)", "val/test_score", "eval[_/]reward"),
+        "(?:eval|val|validation|test)[_/ ](?:acc|accuracy|score|reward)",
+        parts="several",
+    ),
+    _metric(
+        "entropy",
+        "entropy",
+        *("gradloc/health/entropy", "actor/entropy", "actor/entropy_loss", "entropy", "entropy/mean"),
+        *("policy/entropy_avg", "(mean|avg|token|policy)_entropy", "entropy_(mean|avg)"),
+    ),
+    _metric(
+        "length",
+        "response length",
+        *("gradloc/health/response_length", "response_length/mean", "completions/mean_length", "completion_length"),
+        "((mean|avg)_)?(response|completion)_len(gth)?(_mean|_avg)?",
+    ),
+    _metric("longest", "longest response", "response_length/max", "completions/max_length"),
+    _metric(
+        "truncated_share",
+        "share of responses that reach the length limit",
+        *("gradloc/health/truncated_share", "response_length/clip_ratio", "completions/clipped_ratio"),
+        "response_clip_ratio",
+    ),
+    _metric("grad_norm", "gradient norm", "gradloc/grad_norm", "actor/grad_norm", "grad(ient)?[_ ]?norm"),
+    _metric("loss", "loss", "actor/pg_loss", "loss", "(train|training|policy|pg)[_ ]loss"),
+    _metric(
+        "kl",
+        "KL divergence from the reference",
+        *("actor/kl_loss", "actor/reward_kl_penalty", "critic/kl", "kl", "objective/kl", "kl_(loss|div|divergence)"),
+    ),
+    _metric("update_kl", "KL divergence from the old policy", "actor/ppo_kl", "ppo_kl", "policy/approxkl_avg"),
+    _metric(
+        "clip_share",
+        "share of tokens whose ratio is clipped",
+        *("actor/pg_clipfrac", "clip_ratio/region_mean", "clip_ratio", "clip_?frac(tion)?", "policy/clipfrac_avg"),
+    ),
+    _metric("learning_rate", "learning rate", "actor/lr", "lr"),
+    _metric(
+        "equal_reward_share",
+        "share of prompts whose responses all have the same reward",
+        *("gradloc/health/zero_variance_share", "frac_reward_zero_std"),
+    ),
+    _metric("advantage_max", "highest advantage", "critic/advantages/max"),
+    _metric("advantage_min", "lowest advantage", "critic/advantages/min"),
+    _metric(
+        "gap",
+        "gap between the rollout's log-probs and the trainer's",
+        *("gradloc/pipeline/gap", "sampling/sampling_logp_difference/mean"),
+    ),
+    _metric("gap_kl", "KL divergence between the rollout and the trainer", "rollout_corr/k3_kl", "mismatch_k3_kl"),
+    _metric(
+        "probability_gap",
+        "gap between the rollout's probabilities and the trainer's",
+        "training/rollout_probs_diff_mean",
+    ),
+    _own("advantage_size", "mean size of the advantages", "health/advantage_size"),
+    _own("entropy_coefficient", "entropy coefficient", "health/entropy_coefficient"),
+    _own("nonfinite_old_log_probs", "count of old log-probs that are not finite", "health/nonfinite_old_log_probs"),
+    _own("ratio_std", "deviation of the trainer's probability over the rollout's", "discrepancy/std"),
+    _own("gap_one_sided", "mean gap over its mean size", "pipeline/gap_one_sided"),
+    _own("gap_bend", "correlation of the gap with the token's log-odds", "pipeline/gap_bend"),
+    _own("gap_with_advantage", "correlation of the gap with the advantage", "pipeline/gap_with_advantage"),
+    _own("gap_when_shifted", "part of the gap that is left one position over", "pipeline/gap_when_shifted"),
+    _own("pass_gap", "gap between the training pass and the old log-probs", "pipeline/pass_gap"),
+    _own("precision_bits", "number of bits that the passes compute in", "pipeline/precision_bits"),
+    _own("padding_signal", "share of the backward signal at masked positions", "pipeline/padding_signal"),
+    _own("loudest_rank", "rank whose backward pass amplifies most", "pipeline/loudest_rank"),
+    _own("loudest_rank_gain", "amplification on that rank over the others'", "pipeline/loudest_rank_gain"),
+    _own("filler_share", "share of tokens with a rollout log-prob of 0", "pipeline/filler_share"),
+    _own("unsampled_share", "share of tokens too unlikely to have been sampled", "pipeline/unsampled_share"),
+    _own("advantage_agreement", "correlation of advantage and reward", "pipeline/advantage_agreement"),
+    _own("differing_routes", "share of routes that differ from the rollout's", "routing/differing_share"),
+    _own("routes_share_of_gap", "share of the gap that goes with differing routes", "routing/share_of_gap"),
+    _own("policy_shift", "shift of the log-probs within a batch", "update/policy_shift"),
+    _own("estimated_kl", "estimated KL divergence of an update", "update/estimated_kl"),
+    _own("warm_up", "part of the learning rate that the warm-up has reached", "update/warm_up"),
+    _own("peak_rate", "peak of the learning rate", "update/peak_rate"),
+)
+METRICS = {metric.name: metric for metric in _TABLE}
+
+# transformers puts this before each name that it sends to TensorBoard or W&B, and so do many loops.
+_PREFIX = "(?:train/)?"
+_PATTERNS = [
+    (metric, rank, re.compile(f"{_PREFIX}(?:{column})", re.IGNORECASE))
+    for metric in _TABLE
+    for rank, column in enumerate(metric.columns)
+]
+_NAMED_BY_USER = -1
+
+
+def words_for(name: str) -> str:
+    """The plain words for a key of `Row.values`, such as `length` or `reward_part/format`."""
+    family, _, part = name.partition("/")
+    return f"{METRICS[family].words} {part}".strip()
+
+
+class Columns:
+    """Turns what one log holds for a step into `Row.values`. A column is looked up when it is first seen.
+
+    Args:
+        named: the user's `--metric NAME=COLUMN`, by name. Such a column takes the place of any other for that metric.
+
+    Raises:
+        ValueError: for a name that is not in the table. The message lists those that are.
+    """
+
+    def __init__(self, named: Mapping[str, str] | None = None) -> None:
+        self._named = dict(named or {})
+        self._meanings: dict[str, tuple[Metric, int, str | None] | None] = {}
+        for name in self._named:
+            metric = METRICS.get(name.partition("/")[0])
+            if metric is None or ("/" in name and not metric.parts) or (name == metric.name and metric.parts == "only"):
+                usual = (each for each in _TABLE if not each.columns[-1].startswith("gradloc/"))
+                names = ", ".join(each.name + "/NAME" * (each.parts == "only") for each in usual)
+                raise ValueError(f"There is no metric named {name!r}. The names are: {names}.")
+
+    def metric_of(self, column: str) -> str | None:
+        """The name of the metric that a column holds; None if it is not known."""
+        meaning = self._meaning(column)
+        return meaning[0].name if meaning else None
+
+    @property
+    def unknown(self) -> list[str]:
+        """The columns seen so far that hold no metric of the table."""
+        return [column for column, meaning in self._meanings.items() if meaning is None]
+
+    @property
+    def absent(self) -> list[str]:
+        """The columns that the user named, and that have not been seen so far."""
+        return [column for column in self._named.values() if column not in self._meanings]
+
+    def values(self, logged: Mapping[str, Any]) -> dict[str, float]:
+        """A value may be a number or its text. Anything else, such as None or an empty cell, counts as not logged."""
+        best: dict[str, tuple[int, list[tuple[str | None, float]]]] = {}
+        for column, raw in logged.items():
+            if (meaning := self._meaning(column)) is None:
+                continue
+            try:
+                value = float(raw)
+            except (TypeError, ValueError, OverflowError):
+                continue
+            metric, rank, part = meaning
+            if (found := best.get(metric.name)) is None or rank < found[0]:
+                best[metric.name] = rank, [(part, value)]
+            elif rank == found[0] and metric.parts:
+                found[1].append((part, value))
+        values = {}
+        for name, (_, parts) in best.items():
+            if not (kind := METRICS[name].parts):
+                values[name] = parts[0][1]
+                continue
+            values |= {f"{name}/{part}": value for part, value in parts if part}
+            if kind == "several":
+                values[name] = sum(value for _, value in parts) / len(parts)
+        return values
+
+    def _meaning(self, column: str) -> tuple[Metric, int, str | None] | None:
+        if column not in self._meanings:
+            self._meanings[column] = self._look_up(column)
+        return self._meanings[column]
+
+    def _look_up(self, column: str) -> tuple[Metric, int, str | None] | None:
+        for name, named in self._named.items():
+            if named == column:
+                family, _, part = name.partition("/")
+                return METRICS[family], _NAMED_BY_USER, part or None
+        for metric, rank, pattern in _PATTERNS:
+            if metric.name not in self._named and (match := pattern.fullmatch(column.strip())):
+                return metric, rank, match[1] if metric.parts and pattern.groups else None
+        return None
