@@ -20,6 +20,8 @@ MENDED = {
     "**Answer:** -3": "-3",
     "**5**": "5",
     "5.": "5",
+    "(3,4)": "(3, 4)",
+    "(0,100)": "(0, 100)",
     "90°": r"90^\circ",
     "\u20135": "-5",
     "１２": "12",
@@ -90,6 +92,11 @@ def test_answers_that_skip_the_check_would_pass_it(score, truth):
         ("1.23457E+25", "as a spreadsheet rounds it"),
         ("1 234", "misreads"),
         ("7-", "write -7"),
+        ("(7)", "write -7 for a negative amount, or 7"),
+        ("($1,234.50)", "write -1,234.50"),
+        ("(2.5%)", "write -2.5"),
+        ("（7）", "write -7"),
+        ("(1,200)", "or (1, 200) for several numbers"),
         ("1.234,5", "misreads"),
         ("02-Jan", "is a date"),
         ("N/A", "stands for no value"),
@@ -102,14 +109,13 @@ def test_an_answer_that_a_right_response_would_miss_is_refused(prepare, answer, 
 
 def test_doubtful_rows_are_kept_and_counted(prepare):
     result = prepare(
-        with_answers("€5", "1,5", "(7)", "2**3") + lines({"question": q, "answer": 1} for q in ("\frac12", "Q\0"))
+        with_answers("€5", "1,5", "2**3") + lines({"question": q, "answer": 1} for q in ("\frac12", "Q\0"))
     )
-    assert len(by_index(result)) == 6
-    literal, comma, brackets, question = prepare.warnings.splitlines()
+    assert len(by_index(result)) == 5
+    literal, comma, question = prepare.warnings.splitlines()
     assert "2 rows" in literal and "only the same spelling" in literal and "line 1: €5" in literal
     assert "1 rows" in comma and "line 2: 1,5" in comma
-    assert "not as -7" in brackets
-    assert "2 rows" in question and "one backslash" in question and "line 5" in question
+    assert "2 rows" in question and "one backslash" in question and "line 4" in question
 
 
 def test_an_answer_that_takes_too_long_is_cut_off(prepare, monkeypatch):

@@ -34,6 +34,11 @@ _EULER = re.compile(r"[+-]?(?!1e)[0-9]+e[+-][1-9]")
 _ROUNDED_BY_EXCEL = re.compile(r"-?[0-9][.,][0-9]{5}E\+(1[1-9]|[2-9][0-9])")
 _GROUPED = re.compile(r"-?[0-9]{1,3}([ \xa0\u2009\u202f][0-9]{3})+(\.[0-9]+)?")
 _EUROPEAN = re.compile(r"-?\d{1,3}(([. \xa0\u202f]\d{3})+,\d+|(\.\d{3}){2,})")
+# Accounts write a negative amount as (7), ($1,234.50) or (7%). But (7) is also the label of a choice.
+_AMOUNT = r"[0-9]{1,3}(?:,[0-9]{3})*(?:\.[0-9]+)?|[0-9]*\.?[0-9]+"
+_IN_BRACKETS = re.compile(
+    rf"(?:\\?[$€£¥] ?)?\( ?(?:\\?[$€£¥] ?)?((?!0,)(?:{_AMOUNT}))(?:\\%| ?[€£¥])? ?\)(?:\\%| ?[€£¥])?"
+)
 # The reward cannot parse the signs on the left, which keyboards and word processors produce.
 _SIGNS = {
     **{chr(code): chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)},
@@ -152,6 +157,10 @@ def _respelled(text: str) -> str:
         raise DataError(f"the answer {text} has two readings: write {Decimal(text):f}, or {spaced} for Euler's number")
     if re.fullmatch(r"[0-9][0-9,.]*-", text):
         raise DataError(f"the answer {text} has its minus sign at the end: write -{text[:-1]}")
+    if bracketed := _IN_BRACKETS.fullmatch(text):
+        number = bracketed[1]
+        other = f"({number.replace(',', ', ')}) for several numbers" if "," in number else number
+        raise DataError(f"the answer {text} has two readings: write -{number} for a negative amount, or {other}")
     if _GROUPED.fullmatch(text) or _EUROPEAN.fullmatch(text):
         raise DataError(f"the reward misreads the answer '{text}': write one number as 1234.5, or a list as 1, 234")
     bare = text.strip("$")

@@ -36,7 +36,6 @@ class Doubt:
 
 _LITERAL = Doubt("have an answer that the reward cannot parse, so that only the same spelling earns it", fatal=False)
 _COMMA = Doubt("have an answer such as 1,5, which the reward reads as two numbers, not as 1.5", fatal=False)
-_BRACKETS = Doubt("have an answer such as (7), which the reward reads as 7, not as -7", fatal=False)
 _UNCHECKED = Doubt("have an answer that was not checked against the reward (pip install math-verify)", fatal=False)
 
 
@@ -115,8 +114,6 @@ def _judge(truth: str) -> Doubt | None:
             )
     if re.fullmatch(r"-?\d+,(\d{1,2}|\d{4,})|-?0,\d+", truth):
         return _COMMA
-    if re.fullmatch(r"\(\d+(\.\d+)?\)", truth):
-        return _BRACKETS
     return None
 
 
