@@ -1,0 +1,1 @@
+"""Hold GradLoc's conclusion, and rldoctor's, against labelled logs of real runs."""
