@@ -5,7 +5,7 @@ needs no new version.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 FORMAT_VERSION = 1
 """Of spike records, profiles and the health log."""
@@ -15,6 +15,10 @@ COUNTS = (
     *("dropped", "skipped", "stopped", "clipped_layers"),
 )
 """The metrics, under `gradloc/`, that count what happened within one global step."""
+
+
+State = Literal["healthy", "flat", "at_risk", "failed", "too_early"]
+"""How a run stands. docs/symptoms.md defines each."""
 
 
 @dataclass(kw_only=True)
@@ -257,7 +261,7 @@ class RecordWithTexts(Record):
 
 @dataclass
 class Alert:
-    """A warning that was logged. `rule` is the run's cause, `level_moved` or `restored_rate`."""
+    """A warning that was logged. `rule` is the run's cause, `no_progress`, `level_moved` or `restored_rate`."""
 
     rule: str
     message: str
@@ -267,7 +271,7 @@ class Alert:
 class Conclusion:
     """How a run stands."""
 
-    state: str  # healthy, at_risk, failed or too_early
+    state: State
     cause: str | None = None
     since_step: int | None = None
     last_good_step: int | None = None
@@ -288,6 +292,34 @@ class OptimizerStep:
     cause: str | None = None  # of a spike
 
 
+@dataclass
+class SpikeCause:
+    """What the search of one spike found, as its record has it."""
+
+    cause: str
+    explanation: str
+    advice: Advice
+
+
+@dataclass
+class ProfileSummary:
+    """What the run's diagnosis uses of a profile."""
+
+    terms: dict[str, float]  # each term's share of the gradient; none if the shares do not add up
+    text: str
+
+
+@dataclass(kw_only=True)
+class Setup:
+    """How a run is set up, as far as advice depends on it."""
+
+    host: str = ""  # patched-verl, verl, trl or ms-swift; empty for a loop of the user's own
+    settings: dict[str, Any] | None = None  # GradLoc's; None if it was not in the run
+    config: dict[str, Any] = field(default_factory=dict)  # the host's values in force, by key
+    configured_rates: list[float] = field(default_factory=list)  # the peak learning rate of each parameter group
+    rates: list[float] = field(default_factory=list)  # those in force, which after a resume are the checkpoint's
+
+
 @dataclass(kw_only=True)
 class HealthLine(Versioned):
     """One global step."""
@@ -298,4 +330,7 @@ class HealthLine(Versioned):
     metrics: dict[str, float | None] = field(default_factory=dict)
     warnings: list[Alert] = field(default_factory=list)
     steps: list[OptimizerStep] = field(default_factory=list)
+    setup: Setup | None = None  # at a process's first step, and when it has changed
+    spike_causes: list[SpikeCause] = field(default_factory=list)  # of this step's spikes that were searched
+    profile: ProfileSummary | None = None  # of this step's last sweep
     conclusion: Conclusion | None = None  # as of this step

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from gradloc._diagnose.measures import Measure, Obstacle, not_yet
 from gradloc._diagnose.rate import LearningRate
-from gradloc._record import Advice
+from gradloc._record import Advice, Setup
 from gradloc._settings import Settings
 
 
@@ -28,6 +28,8 @@ class Option:
 class Host:
     """The training framework, as records and advice see it. This base class stands for a loop of the user's own."""
 
+    KIND: ClassVar[str] = ""
+    """Its name in a `Setup`."""
     SYNTAX: ClassVar[str] = "python"
     NUMBERS: ClassVar[Mapping[str, str]] = {}
     """The key of each number that GradLoc reads or advice may change, such as `learning_rate`."""
@@ -41,6 +43,14 @@ class Host:
         self.config: dict[str, Any] = {}
         """The values in force, by key, as far as they are known."""
         self.rate = LearningRate()
+
+    def setup(self) -> Setup:
+        """What the health log keeps, so that a reader can give the same advice."""
+        settings = {name: value for name, value in vars(self.settings).items() if name != "bisect_dump_dir"}
+        configured, in_force = self.rate.peaks
+        return Setup(
+            host=self.KIND, settings=settings, config=dict(self.config), configured_rates=configured, rates=in_force
+        )
 
     @property
     def skips_nonfinite_steps(self) -> bool:

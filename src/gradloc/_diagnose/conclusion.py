@@ -12,8 +12,8 @@ from gradloc._diagnose.history import History
 from gradloc._diagnose.reward import RewardTrend
 from gradloc._diagnose.run import Run
 from gradloc._diagnose.run_causes import CLIMB, TESTS, entropy_rise
-from gradloc._diagnose.wording import number, where_it_lies
-from gradloc._record import Advice, Alert, Conclusion, HealthLine, Profile
+from gradloc._diagnose.wording import number, summary_of, where_it_lies
+from gradloc._record import Advice, Alert, Conclusion, HealthLine, Profile, ProfileSummary, SpikeCause
 from gradloc._settings import MOST_OVERFLOWS
 
 # The series that the tests read. Keeping only these keeps the state small.
@@ -60,6 +60,8 @@ class RunDiagnosis:
         self._profile: Profile | None = None
         self._profiled: list[str] = []  # the turns of the run that have had their profile
         self._step = 0
+        self._searched: list[SpikeCause] = []
+        self._summary: ProfileSummary | None = None
         self._stalled_since: int | None = None
 
     @property
@@ -70,16 +72,24 @@ class RunDiagnosis:
     def wants_profile(self) -> bool:
         return bool(set(self._turns()) - set(self._profiled))
 
-    def standing_cause(self) -> Symptom | None:
+    def standing_cause(self) -> SpikeCause | None:
         """What is known to be wrong with the whole run. It is the likeliest reason for a spike; a forecast is none."""
         found = (self._symptoms.get(test.__name__) for test in TESTS if test is not run_causes.steep_warm_up)
-        return next((each for each in found if each and each.cause not in ("unknown", "nonfinite", "no_signal")), None)
+        known = (each for each in found if each and each.cause not in ("unknown", "nonfinite", "no_signal"))
+        return next((SpikeCause(each.cause, each.explanation, each.advice) for each in known), None)
+
+    def add_notes(self, line: HealthLine) -> None:
+        """Move what was noted during a global step into its line."""
+        line.spike_causes, line.profile, self._searched, self._summary = self._searched, self._summary, [], None
 
     def note_profile(self, profile: Profile | None) -> None:
         self._profile, self._profiled = profile or self._profile, self._turns()
+        self._summary = summary_of(profile) if profile else self._summary
 
-    def note_spike(self, step: int, spike: Symptom | None) -> None:
+    def note_spike(self, step: int, found: SpikeCause | Symptom | None) -> None:
         """A spike that was not searched comes without a cause, and is taken to be like the last one."""
+        spike = Symptom(found.cause, found.explanation, found.advice) if found else None
+        self._searched += [found] if isinstance(found, SpikeCause) else []
         if (spike := spike or max(self._spikes.values(), key=lambda each: each.until, default=None)) is None:
             return
         earlier = self._spikes.get(spike.cause)

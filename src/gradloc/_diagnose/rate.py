@@ -36,6 +36,15 @@ class LearningRate:
         return max(self._in_force, default=None)
 
     @property
+    def peaks(self) -> tuple[list[float], list[float]]:
+        """Each parameter group's, as configured and as in force."""
+        return list(self._configured), list(self._in_force)
+
+    @peaks.setter
+    def peaks(self, peaks: tuple[list[float], list[float]]) -> None:
+        self._configured, self._in_force = peaks
+
+    @property
     def over_configured(self) -> float:
         """How many times the configured rate is in force."""
         configured = max(self._configured, default=0)

@@ -1,6 +1,6 @@
 """Numbers and profiles as parts of sentences."""
 
-from gradloc._record import LabelShare, Profile
+from gradloc._record import LabelShare, Profile, ProfileSummary
 from gradloc._search.probe import TOTAL_TOLERANCE
 
 _FACETS = {
@@ -70,3 +70,8 @@ def where_it_lies(profile: Profile | None) -> str:
     facet, label = found
     tokens = f"the {percent(label.token_share)} of tokens {_FACETS[facet].format(label.label)}"
     return f"{percent(label.share)} of the {profile.of} comes from {tokens}."
+
+
+def summary_of(profile: Profile) -> ProfileSummary:
+    terms = profile.facets.get("term", []) if adds_up(profile) else []
+    return ProfileSummary({each.label: each.share for each in terms}, where_it_lies(profile))

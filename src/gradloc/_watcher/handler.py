@@ -7,13 +7,12 @@ from pathlib import Path
 
 from gradloc._backends.base import Backend
 from gradloc._diagnose.advice import Host
-from gradloc._diagnose.conclusion import Symptom
 from gradloc._diagnose.whole_causes import ordinary
 from gradloc._diagnose.wording import number
 from gradloc._log import Log
 from gradloc._probe.collectives import Collectives
 from gradloc._probe.saving import UNSAVED
-from gradloc._record import Advice, Alert, Blamed, OfOneStep, Record, RecordWithTexts, Remedy
+from gradloc._record import Advice, Alert, Blamed, OfOneStep, Record, RecordWithTexts, Remedy, SpikeCause
 from gradloc._storage import DumpFolder
 from gradloc._trigger.trigger import MOST_WITHHELD, Judgement, Limits, settled
 from gradloc._watcher.batch_log import BatchLog
@@ -105,7 +104,7 @@ class StepHandler:
         told = None
         if record is not None:
             told = (
-                Symptom(record.cause or "unknown", record.explanation or "", record.advice or Advice()),
+                SpikeCause(record.cause or "unknown", record.explanation or "", record.advice or Advice()),
                 summary(record),
             )
         path, told = self._ranks.exchange((path, told))[0]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from gradloc._diagnose.advice import Host
 from gradloc._diagnose.conclusion import sentence
 from gradloc._log import Log, logger
-from gradloc._record import FORMAT_VERSION, HealthLine
+from gradloc._record import FORMAT_VERSION, HealthLine, Setup
 from gradloc._storage import DumpFolder, now
 from gradloc._watcher.batch_log import BatchLog
 from gradloc._watcher.records import defined
@@ -19,6 +19,7 @@ class Journal:
     def __init__(self, host: Host, folder: DumpFolder, log: Log, *, writes: bool) -> None:
         self._host, self._folder, self._log, self._writes = host, folder, log, writes
         self._last_state = "too_early"
+        self._written_setup: Setup | None = None
 
     def close(self, batch: BatchLog, state: RunState, host_metrics: Mapping[str, float]) -> HealthLine:
         batch.extra |= {"spikes_total": float(state.spikes), "norm_rise": state.trigger.rise()}
@@ -33,13 +34,23 @@ class Journal:
             steps=batch.steps,
         )
         with self._log.surviving("could not judge the run's health"):
+            self._complete(line, state, host_metrics)
             self._conclude(line, state)
         for warning in line.warnings:
             self._log.say(f"step {line.global_step}: {warning.message}")
         if self._writes:
             with self._log.surviving(f"could not write to {self._folder.path}"):
                 self._folder.append_health(line)
+                self._written_setup = line.setup or self._written_setup
         return line
+
+    def _complete(self, line: HealthLine, state: RunState, host_metrics: Mapping[str, float]) -> None:
+        """The line holds all that the diagnosis uses, so that reading the log gives the same conclusion."""
+        state.diagnosis.add_notes(line)
+        if self._writes and (setup := self._host.setup()) != self._written_setup:
+            line.setup = setup
+        if (validation := host_metrics.get("validation")) is not None:
+            line.metrics["gradloc/health/validation"] = defined(float(validation))
 
     def _conclude(self, line: HealthLine, state: RunState) -> None:
         diagnosis = state.diagnosis

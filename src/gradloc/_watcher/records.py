@@ -7,7 +7,6 @@ from typing import Any
 
 from gradloc._diagnose.advice import Host, Option, advise
 from gradloc._diagnose.cause import Cause
-from gradloc._diagnose.conclusion import Symptom
 from gradloc._diagnose.evidence import Evidence, Observed
 from gradloc._diagnose.routing import naming
 from gradloc._diagnose.spike_causes import Case, cause_of, exploding_layers, factors_of
@@ -25,6 +24,7 @@ from gradloc._record import (
     Profile,
     Record,
     RecordWithTexts,
+    SpikeCause,
     Token,
 )
 from gradloc._saved import SavedRows, record_name
@@ -94,7 +94,7 @@ class RecordBuilder:
         holder.cause, holder.explanation = cause.name, cause.explanation
         holder.advice = advise(cause.options, self._host)
 
-    def defer_to_run(self, record: Record, standing: Symptom | None) -> None:
+    def defer_to_run(self, record: Record, standing: SpikeCause | None) -> None:
         """Where a spike's own evidence shows only a symptom, what is wrong with the whole run is its cause."""
         if standing is None or record.verdict == "unattributed":
             return

@@ -10,11 +10,13 @@ from gradloc.hosts import _trl_measures
 class TrlHost(Host):
     """A `GRPOTrainer`."""
 
+    KIND = "trl"
     NUMBERS = {
         "learning_rate": "learning_rate",
         "kl_coefficient": "beta",
         "temperature": "temperature",
         "group_size": "num_generations",
+        "last_step": "max_steps",
     }
     MEASURES = _trl_measures.MEASURES
     NEW_RATE_AFTER_RESUME = "also add use_configured_lr=True to the call to attach"

@@ -18,12 +18,14 @@ _ABSENT = object()
 class VerlHost(Host):
     """Patched verl 0.7.0."""
 
+    KIND = "patched-verl"
     SYNTAX = "hydra"
     NUMBERS = {
         "learning_rate": f"{ACTOR}.optim.lr",
         "kl_coefficient": f"{ACTOR}.kl_loss_coef",
         "temperature": measures.TEMPERATURE,
         "group_size": measures.GROUP_SIZE,
+        "last_step": f"{ACTOR}.optim.total_training_steps",
     }
     MEASURES = measures.PATCHED
     NEW_RATE_AFTER_RESUME = ""
@@ -86,6 +88,7 @@ class VerlHost(Host):
 class PluginHost(VerlHost):
     """Today's verl, which has no launcher of ours."""
 
+    KIND = "verl"
     MEASURES = measures.PLUGIN
 
     def preset_like(self, overrides: Sequence[str]) -> str | None:
