@@ -1,10 +1,14 @@
 """What is stored is strict, whole and never overwritten, and the samples of each format version still open."""
 
+import errno
+import fcntl
 import json
 import math
+import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,7 +16,7 @@ import pytest
 from gradloc._cli import main
 from gradloc._log import Log
 from gradloc._record import HealthLine, Layers, Record
-from gradloc._storage import DumpFolder
+from gradloc._storage import DiskLimit, DumpFolder
 from gradloc._tools.demo.tiny_model import tiny_tokenizer
 from gradloc._watcher.decoding import Decoder
 
@@ -45,6 +49,80 @@ def test_a_cut_line_in_the_health_log_does_not_spoil_the_next(tmp_path):
     (tmp_path / "health.jsonl").write_text('{"format_version":1,"glo')
     DumpFolder(tmp_path, 1).append_health(HealthLine(format_version=1, global_step=2))
     assert json.loads((tmp_path / "health.jsonl").read_text().splitlines()[1])["global_step"] == 2
+
+
+def record(step, **changes):
+    return Record(**RECORD | {"global_step": step} | changes)
+
+
+def test_lines_of_writers_at_once_stay_whole(tmp_path):
+    def write(run):
+        folder, metrics = DumpFolder(tmp_path, 1), {f"{run}{index}": 0.5 for index in range(2_000)}
+        for step in range(20):
+            folder.append_health(HealthLine(format_version=1, run=run, global_step=step, metrics=metrics))
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, "abc"))
+    lines = [json.loads(line) for line in (tmp_path / "health.jsonl").read_text().splitlines() if line]
+    assert all([line["global_step"] for line in lines if line["run"] == run] == list(range(20)) for run in "abc")
+
+
+def test_a_stuck_writer_does_not_hold_up_another(tmp_path):
+    with open(tmp_path / "health.jsonl", "ab") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        DumpFolder(tmp_path, 1).append_health(HealthLine(format_version=1, global_step=2))
+    assert json.loads((tmp_path / "health.jsonl").read_text())["global_step"] == 2
+
+
+def test_two_writers_share_one_limit(tmp_path):
+    folders = [DumpFolder(tmp_path, 0.02), DumpFolder(tmp_path, 0.02)]
+    with pytest.raises(DiskLimit):
+        for step in range(100):
+            folders[step % 2].write(record(step))
+    assert 19_000 < sum(file.stat().st_size for file in tmp_path.iterdir()) <= 20_000
+
+
+def test_each_deleted_file_is_named_at_once_and_in_the_health_log(tmp_path):
+    said = []
+    folder = DumpFolder(tmp_path, 0.02, said.append)
+    for step in range(3):
+        folder.write_rows(folder.write(record(step)), bytes(5_000))
+    saved = {file.name for file in tmp_path.glob("*.safetensors")}
+    for step in range(3, 20):
+        folder.write(record(step))
+    deleted = saved - {file.name for file in tmp_path.glob("*.safetensors")}
+    assert len(deleted) == 2 and {name for name in saved if name in " ".join(said)} == deleted
+    for step in (20, 21):
+        folder.append_health(HealthLine(format_version=1, global_step=step))
+    lines = map(json.loads, (tmp_path / "health.jsonl").read_text().splitlines())
+    assert [[each["message"] for each in line["warnings"]] for line in lines] == [said, []]
+
+
+@pytest.mark.parametrize("full", ["disk", "max_disk_mb"])
+def test_a_search_whose_record_does_not_fit_is_not_said_to_have_died(tmp_path, monkeypatch, full):
+    from support.toy import Toy
+
+    def fill(descriptor):
+        if any(tmp_path.glob("out/spike_*")):  # once the search has begun
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    toy = Toy(tmp_path / "out", grad_norm_threshold=200, on_spike="skip", max_disk_mb=1 if full == "disk" else 0.002)
+    if full == "disk":
+        monkeypatch.setattr(os, "fsync", fill)
+    assert toy.step(weight=1e5).spike
+    (stored,) = toy.records()
+    assert (stored["reason"], stored["remedy"]["action"]) == ("no_disk", "skipped")
+    assert ("No space left" if full == "disk" else full) in stored["explanation"]
+    assert "memory" not in json.dumps(stored)
+
+
+def test_a_record_that_cannot_even_be_shortened_is_deleted_and_named(tmp_path):
+    said = []
+    folder = DumpFolder(tmp_path, 0.001, said.append)
+    begun = folder.write(record(1, reason="interrupted"))
+    with pytest.raises(DiskLimit):
+        folder.write(record(1, explanation="x" * 1_000), begun)
+    assert not begun.exists() and begun.name in said[0]
 
 
 def test_version_1_records_and_health_log_open(tmp_path, capsys):

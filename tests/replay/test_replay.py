@@ -211,4 +211,4 @@ def test_saved_rows_keep_to_the_budget_and_give_way_to_records(tmp_path):
         for step in range(4, 100):
             folder.write(record(step))
             seen += [kept()] * (kept() not in seen)
-    assert seen == [[1, 2], [1], []]
+    assert seen == [[0, 1, 2], [1, 2], [1], []]

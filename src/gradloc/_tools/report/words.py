@@ -23,6 +23,7 @@ _REASONS = {
     "budget": "The search ran out of budget before it could blame anything",
     "backed_off": "Not searched: spikes came too often, so searches backed off",
     "no_memory": "Not searched: there was no memory for it",
+    "no_disk": "There was no disk space for the search's result",
     "error": "The search failed with an error",
     "not_replayable": "A micro-batch, run again, was not the pass that had been recorded",
     "interrupted": "The search began, and has not ended",
