@@ -17,4 +17,4 @@ def _state_from_1(state: dict[str, Any]) -> dict[str, Any]:
 
 def _state_from_2(state: dict[str, Any]) -> dict[str, Any]:
     """The run's lines in the health log carry no identity, so the resumed run goes on without one."""
-    return state | {"run": None}
+    return state | {"run": None, "attempt": None}

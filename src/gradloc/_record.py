@@ -186,6 +186,7 @@ class OfOneStep(Versioned):
     gradloc_version: str | None = None
     host: str | None = None
     run: str | None = None  # the run's identity, as in `HealthLine`
+    attempt: str | None = None  # likewise
     time: str | None = None  # ISO 8601, in UTC
     global_step: int  # one batch of rollouts
     step_is_counted: bool = False  # the host gave no step number, so GradLoc counted its updates
@@ -211,7 +212,7 @@ class Record(OfOneStep):
     norm_threshold: float | None = None  # the limit on `grad_norm`
     threshold: float | None = None  # the limit for one token
     # Why the search did not run or finish:
-    # not_reproducible, not_replayable, inconclusive, budget, backed_off, no_memory, error, interrupted or ordinary
+    # not_reproducible, not_replayable, inconclusive, budget, backed_off, no_memory, no_disk, error, interrupted or ordinary
     reason: str | None = None
     complete: bool = True  # false if the search ended early or did not run
     search: str | None = None
@@ -261,7 +262,7 @@ class RecordWithTexts(Record):
 
 @dataclass
 class Alert:
-    """A warning that was logged. `rule` is the run's cause, `no_progress`, `level_moved` or `restored_rate`."""
+    """A logged warning. `rule` is the run's cause, `no_progress`, `level_moved`, `restored_rate` or `deleted_files`."""
 
     rule: str
     message: str
@@ -325,6 +326,8 @@ class HealthLine(Versioned):
     """One global step."""
 
     run: str | None = None  # an identity that a resume keeps. Runs from before it was recorded share None
+    attempt: str | None = None  # new at each start and each resume
+    resumed_from: str | None = None  # the attempt that saved the checkpoint from which this one began
     time: str | None = None
     global_step: int
     metrics: dict[str, float | None] = field(default_factory=dict)

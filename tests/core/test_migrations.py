@@ -46,6 +46,7 @@ def test_version_2_state_opens_whole():
         step += [0.0, 0.0]  # it lacks the last layers' level and the advantages' length, which are then unknown
     rooms = dict.fromkeys(("group", "batch"), [math.inf] * 8)
     state["trigger"] |= {"lowest_norm": math.inf, "rooms": rooms}  # and so are these
+    state["attempt"] = memory.attempt  # each resume is a new one
     assert {"format_version": STATE_VERSION, **json.loads(json.dumps(memory.state_dict()))} == state
     assert state["trigger"]["steps"] and state["health"]["symptoms"]
 

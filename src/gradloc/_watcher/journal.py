@@ -27,6 +27,8 @@ class Journal:
         line = HealthLine(
             format_version=FORMAT_VERSION,
             run=state.run,
+            attempt=state.attempt,
+            resumed_from=state.resumed_from,
             time=now(),
             global_step=state.global_step,
             metrics=batch.metrics(),

@@ -69,7 +69,7 @@ class Monitor:
         self._backend, self._host, self._settings = backend, host, host.settings
         self._active, self._detects = is_active(host.settings), detects_spikes(host.settings)
         self._ranks, self._log = Collectives(backend), Log(backend.topology.rank)
-        self._folder = DumpFolder(host.settings.bisect_dump_dir, host.settings.max_disk_mb)
+        self._folder = DumpFolder(host.settings.bisect_dump_dir, host.settings.max_disk_mb, self._log.say)
         self.state = RunState(host, backend.layout.layers)
         self.step_is_counted = False
         """Set by a host that does not know the true global step."""
@@ -269,6 +269,7 @@ class Monitor:
             gradloc_version=__version__,
             host=self._host.name,
             run=self.state.run,
+            attempt=self.state.attempt,
             time=now(),
             global_step=self.state.global_step,
             step_is_counted=self.step_is_counted,

@@ -28,6 +28,8 @@ class RunState:
         self.diagnosis = RunDiagnosis(host)
         self.layer_clip = LayerClip(settings)
         self.run: str | None = uuid.uuid4().hex[:12]
+        self.attempt = uuid.uuid4().hex[:12]  # tells apart two runs that were resumed from one checkpoint
+        self.resumed_from: str | None = None
         self.global_step = 0
         self.spikes = 0
         self._names = list(layer_names)
@@ -44,6 +46,7 @@ class RunState:
     def state_dict(self) -> dict[str, Any]:
         return {
             "run": self.run,
+            "attempt": self.attempt,
             "global_step": self.global_step,
             "spikes": self.spikes,
             "layers": {"names": self._names, "profiles": list(self._layer_norms)},
@@ -52,6 +55,7 @@ class RunState:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.run, self.global_step, self.spikes = state["run"], int(state["global_step"]), int(state["spikes"])
+        self.resumed_from = state["attempt"]
         if state["layers"]["names"] == self._names:
             self._layer_norms.extend([float(norm) for norm in norms] for norms in state["layers"]["profiles"])
         for key, part in self._parts().items():
