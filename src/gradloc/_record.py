@@ -211,8 +211,8 @@ class Record(OfOneStep):
     inputs: list[Input]
     norm_threshold: float | None = None  # the limit on `grad_norm`
     threshold: float | None = None  # the limit for one token
-    # Why the search did not run or finish:
-    # not_reproducible, not_replayable, inconclusive, budget, backed_off, no_memory, no_disk, error, interrupted or ordinary
+    # Why the search did not run or finish: not_reproducible, not_replayable, inconclusive, budget, backed_off,
+    # no_memory, no_disk, error, interrupted or ordinary
     reason: str | None = None
     complete: bool = True  # false if the search ended early or did not run
     search: str | None = None
