@@ -6,8 +6,8 @@ import pytest
 
 from support.ranks import RankPool
 
-# Clocks, and sentences that hold rounded numbers.
-_IGNORED = ("time", "seconds", "explanation")
+# Clocks, identities, and sentences that hold rounded numbers.
+_IGNORED = ("time", "seconds", "run", "attempt", "explanation")
 
 
 def second_device_ranks(preload):
