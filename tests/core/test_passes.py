@@ -14,8 +14,8 @@ from support.trial import trial
 from torch.overrides import TorchFunctionMode
 
 from gradloc._backends.shards import ShardLayout
-from gradloc._measure.health import Health
-from gradloc._watcher.monitor import Monitor
+from gradloc._measure.reduction import Reduction
+from gradloc._watcher.measurement import StepReducer
 
 MICRO_BATCHES = 8
 
@@ -79,17 +79,6 @@ class HostWaits(TorchFunctionMode):
     NAMES = {"item", "tolist", "__bool__", "__float__", "__int__", "cpu", "numpy", "nonzero", "unique", "masked_select"}
     count = 0
 
-    def ignoring(self, owner, name):
-        """For a method that is given Python numbers alone, so that its tensors are on the host."""
-        original = getattr(owner, name)
-
-        def uncounted(*args, **kwargs):
-            before, result = self.count, original(*args, **kwargs)
-            self.count = before
-            return result
-
-        return mock.patch.object(owner, name, uncounted)
-
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name = getattr(function, "__name__", "")
         masked = name == "__getitem__" and getattr(args[1], "dtype", None) == torch.bool
@@ -116,8 +105,6 @@ def test_what_a_quiet_step_adds(ranks, settings, added):
         before, run.passes = group._get_sequence_number_for_group(), 0
         with (
             HostWaits() as waits,
-            waits.ignoring(Health, "update"),
-            waits.ignoring(Health, "metrics"),
             mock.patch.object(ShardLayout, "squares", autospec=True, side_effect=ShardLayout.squares) as reads,
         ):
             run.update()
@@ -129,22 +116,24 @@ def test_what_a_quiet_step_adds(ranks, settings, added):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_sums_are_launched_within_the_last_backward_pass_and_come_out_the_same(ranks, dtype):
+def test_sums_are_launched_within_each_backward_pass_and_come_out_the_same(ranks, dtype):
     def train():
-        run, within_backward, sums = Run(Case(Setup(mini=4, dtype=dtype)), grad_norm_threshold="auto"), [], Health.sums
+        run = Run(Case(Setup(mini=4, dtype=dtype)), grad_norm_threshold="auto")
+        within_backward, add = [], Reduction.add
 
-        def noted(*args, **options):
+        def noted(*args):
             within_backward.append(torch._C._current_graph_task_id() >= 0)
-            return sums(*args, **options)
+            return add(*args)
 
-        with mock.patch.object(Health, "sums", noted):
-            metrics = [run.update() for _ in range(2)][-1]
-        return within_backward, {name: value for name, value in metrics.items() if name.startswith("gradloc/")}
+        run.update()  # the first step shows that there is a loss scaler
+        with mock.patch.object(Reduction, "add", noted):
+            metrics = run.update()
+        return set(within_backward), {name: value for name, value in metrics.items() if name.startswith("gradloc/")}
 
     def train_late():
-        with mock.patch.object(Monitor, "sum_early"):
+        with mock.patch.object(StepReducer, "add"):
             return train()
 
     (early, metrics), (late, expected) = ranks(2, lambda: (train(), train_late()))[0]
-    assert (early, late) == ([True] * 4, [False] * 4)
+    assert (early, late) == ({True}, {False})
     assert metrics == pytest.approx(expected, rel=1e-3) and len(metrics) > 20

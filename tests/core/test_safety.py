@@ -144,7 +144,7 @@ def test_an_error_in_the_diagnosis_keeps_the_culprits(ranks):
 
 
 @pytest.mark.parametrize(
-    "target", ["gradloc._backends.shards.ShardLayout.squares", "gradloc._measure.health.Health.sums"]
+    "target", ["gradloc._backends.shards.ShardLayout.squares", "gradloc._measure.health.HealthSums.add"]
 )
 def test_an_error_on_the_quiet_path_on_one_rank(ranks, target):
     warning, _ = survived(ranks(2, lambda: train_through(failing(target, 1)), timeout=60))

@@ -8,13 +8,13 @@ import sys
 
 import pytest
 import torch
-from support.sums import metrics_of, sums_of
+from support.sums import as_pass, metrics_of, sums_of
 from support.toy import Toy
 
 from gradloc._batch import MicroBatch
 from gradloc._diagnose.shared_causes import TOO_FAR
 from gradloc._measure import group_sums as groups
-from gradloc._measure.health import Health
+from gradloc._measure.health import Health, HealthSums, in_sample_sums, largest_group
 
 OPTIONAL = [field.name for field in dataclasses.fields(MicroBatch) if field.default is None]
 
@@ -179,7 +179,7 @@ def test_prompts_that_share_a_line_are_left_out(prompts):
     ones = torch.ones(len(ids), 1)
     batch = MicroBatch(input_ids=ones, weights=ones, groups=ids.tolist(), rewards=ids.float())
     assert measure([(batch, -ones)])["health/zero_variance_share"] == 1
-    assert len(groups.lone_prompts(groups.group_sums([(batch, None, ones)]))) >= 10
+    assert len(groups.lone_prompts(in_sample_sums([(as_pass(batch, ones), ones)], ones.device).tolist())) >= 10
 
 
 def test_one_response_seen_twice_is_not_a_group_without_variance():
@@ -201,8 +201,8 @@ def test_sums_never_read_the_device():
     meta = {name: value.to("meta") for name, value in vars(batch).items() if torch.is_tensor(value)}
     batch, now = dataclasses.replace(batch, **meta), now.to("meta")
     sums = sums_of([(batch, now)])
-    assert (sums.shape, sums.dtype, sums.device.type) == ((Health().size,), torch.float64, "meta")
-    assert Health().in_sample_sums([(batch, now, now)]).shape == (groups.SIZE,)
+    assert (sums.shape, sums.dtype, sums.device.type) == ((HealthSums.size(1),), torch.float64, "meta")
+    assert in_sample_sums([(as_pass(batch, now), now)], now.device).shape == (groups.SIZE,)
 
 
 def test_sums_leave_the_batch_untouched():
@@ -213,17 +213,17 @@ def test_sums_leave_the_batch_untouched():
     assert all(map(torch.equal, tensors, copies))
 
 
-def room_of(advantages, epochs=1, *, padded=True):
+def bounds_of(advantages, epochs=1, *, padded=True):
     """From a table with a line for each group. The second result is the count of tokens."""
     prompts, group = advantages.shape
     batch, log_probs = make_batch(prompts, group)
     weights = batch.weights if padded else torch.ones_like(batch.weights)
     batch = dataclasses.replace(batch, weights=weights, advantages=advantages.reshape(-1, 1) * (weights > 0))
     health, sums = Health(), sums_of([(batch, log_probs)]).tolist()
-    assert health.largest_group(sums) == pytest.approx(advantages.square().sum(1).max())
+    assert largest_group(sums) == pytest.approx(advantages.square().sum(1).max())
     for _ in range(epochs):
         health.update(sums, fresh=False, clipped=None)
-    return health.advantage_room(epochs), int((weights > 0).sum())
+    return health.advantage_bounds(epochs), int((weights > 0).sum())
 
 
 @pytest.mark.parametrize("epochs", [1, 4])
@@ -233,11 +233,11 @@ def test_only_advantages_that_are_divided_by_a_deviation_have_a_bound(group, epo
     centred = rewards - rewards.mean(1, keepdim=True)
     for correction in (0, 1):
         standard = centred / (rewards.std(1, keepdim=True, correction=correction) + 1e-4)
-        assert standard.max() ** 2 < room_of(standard, epochs)[0].group == group
-        assert room_of(standard, epochs, padded=False)[0] == (group, math.inf)
-    assert room_of(standard[:, : group // 2], epochs)[0].group == math.inf, "the step saw only a part of each group"
-    assert room_of(centred, epochs)[0] == (math.inf, math.inf)
-    assert room_of(centred / centred.std(), epochs)[0].group == math.inf
-    room, tokens = room_of(centred / centred.std(correction=0), epochs, padded=False)
-    assert room == (math.inf, tokens)
-    assert room_of(0 * centred, epochs)[0] == (None, None)
+        assert standard.max() ** 2 < bounds_of(standard, epochs)[0].group == group
+        assert bounds_of(standard, epochs, padded=False)[0] == (group, math.inf)
+    assert bounds_of(standard[:, : group // 2], epochs)[0].group == math.inf, "the step saw only a part of each group"
+    assert bounds_of(centred, epochs)[0] == (math.inf, math.inf)
+    assert bounds_of(centred / centred.std(), epochs)[0].group == math.inf
+    bounds, tokens = bounds_of(centred / centred.std(correction=0), epochs, padded=False)
+    assert bounds == (math.inf, tokens)
+    assert bounds_of(0 * centred, epochs)[0] == (None, None)

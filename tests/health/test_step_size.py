@@ -8,11 +8,11 @@ import itertools
 
 import pytest
 import torch
-from support.sums import metrics_of, sums_of
+from support.sums import as_pass, metrics_of, sums_of
 from torch import nn
 
 from gradloc._batch import MicroBatch
-from gradloc._measure.health import Health
+from gradloc._measure.health import Health, in_sample_sums
 
 RESPONSES = torch.tensor(list(itertools.product((0, 1), repeat=8)))
 CORRECT = RESPONSES.sum(1) == 5
@@ -87,7 +87,7 @@ def watch(kind, step, *, source, prompts=16, group=256, advantages=True):
     )
     health.update(sums_of([(batch, after[rows])], held_out=source == "held_out").tolist(), fresh=False, clipped=False)
     if source == "in_sample":
-        health.update_in_sample(health.in_sample_sums([(batch, before[rows], after[rows])]).tolist())
+        health.update_in_sample(in_sample_sums([(as_pass(batch, before[rows]), after[rows])], rows.device).tolist())
     metrics = metrics_of(health)
     assert metrics["in_sample/gain" if source == "held_out" else "held_out/gain"] is None
     return {name.rpartition("/")[2]: value for name, value in metrics.items() if source in name}

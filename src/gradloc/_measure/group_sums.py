@@ -8,72 +8,115 @@ import hashlib
 import math
 from collections.abc import Hashable, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradloc._backends.devices import on_device
-from gradloc._batch import NEGLIGIBLE_ADVANTAGE, MicroBatch
-from gradloc._measure.token_sums import row_values
+from gradloc._batch import NEGLIGIBLE_ADVANTAGE
+from gradloc._measure.measures import Metrics
+from gradloc._measure.pieces import Rows, finite
+
+
+class Powers(NamedTuple):
+    """Of one value, over the responses to a prompt for which it is known."""
+
+    known: float
+    total: float
+    squares: float
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.known
+
+    @property
+    def variance(self) -> float:
+        return max(self.squares - self.total * self.total / self.known, 0.0) / (self.known - 1)
+
+    @property
+    def is_flat(self) -> bool:
+        return self.variance <= 1e-12 * self.squares / self.known
+
+
+class Prompt(NamedTuple):
+    """A line of the table. D is the change of a response's log-prob."""
+
+    tag: Powers  # the second hash
+    reward: Powers
+    correct: Powers  # D of the correct responses
+    wrong: Powers  # D of the wrong ones
+    advantage: Powers
+    both: Powers  # the reward plus the advantage
+
 
 # (lines, how many of 64 prompts go there). The thinly used sections still hold lone prompts when a batch has
 # thousands, so the table is then a random sample of the batch.
 _SECTIONS = ((256, 55), (128, 8), (64, 1))
-LINES = sum(lines for lines, _ in _SECTIONS)
-# Powers 0, 1 and 2 of: the second hash, the reward, D of correct responses, D of wrong ones, the advantage, and the sum
-# of reward and advantage.
-SHAPE = (LINES, 6, 3)
-SIZE = math.prod(SHAPE)
-_SQUARED_ADVANTAGE = 4 * 3 + 2  # its place in a line
+_SHAPE = (sum(lines for lines, _ in _SECTIONS), len(Prompt._fields), len(Powers._fields))
+SIZE = math.prod(_SHAPE)
 
 
-def group_sums(seen: Sequence[tuple[MicroBatch, Tensor | None, Tensor]]) -> Tensor:
-    """The flat table for (micro-batch, log-probs before an update or None, log-probs after it)."""
-    device = seen[0][2].device
-    table = torch.zeros(SHAPE, dtype=torch.float64, device=device)
-    seen = [item for item in seen if item[0].groups is not None]
-    places = [_place(group) for batch, _, _ in seen if batch.groups is not None for group in batch.groups]
-    if not places:
+class GroupTable:
+    """One rank's sums."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._table = torch.zeros(_SHAPE, dtype=torch.float64, device=device)
+
+    def add(self, rows: Rows) -> None:
+        """D is the change from the rows' old log-probs."""
+        if rows.groups is None:
+            return
+        device, reward, advantage = self._table.device, rows.reward, rows.advantage
+        places = torch.tensor([_place(group) for group in rows.groups], device="cpu")
+        line, tag = on_device(places, reward.device).unbind(1)
+        change = rows.sum(lambda tokens: None if tokens.old is None else tokens.log_probs - tokens.old)
+        change = torch.where(rows.length > 0, change, math.nan)
+        side = torch.where(advantage.isnan(), torch.where(reward <= 0, -1.0, reward), advantage)
+        by_name = {
+            "tag": tag.double(),
+            "reward": reward,
+            "correct": torch.where(side > 0, change, math.nan),
+            "wrong": torch.where(side < 0, change, math.nan),
+            "advantage": advantage,
+            "both": reward + advantage,
+        }
+        values = torch.stack([by_name[name] for name in Prompt._fields], dim=1)
+        known, values = finite(values).double(), values.nan_to_num(0, 0, 0)
+        powers = torch.stack([known, values, values.square()], dim=2)
+        self._table.index_add_(0, on_device(line, device), on_device(powers, device))
+
+    def vector(self, *, with_changes: bool) -> Tensor:
+        table = self._table.clone()
+        for name in () if with_changes else ("correct", "wrong"):
+            table[:, Prompt._fields.index(name)].zero_()
         return table.flatten()
 
-    line, tag = on_device(torch.tensor(places), device).unbind(1)
-    reward, advantage, change = (torch.cat(column) for column in zip(*(_rows(*item) for item in seen), strict=True))
-    side = torch.where(advantage.isnan(), torch.where(reward <= 0, -1.0, reward), advantage)
-    correct, wrong = torch.where(side > 0, change, math.nan), torch.where(side < 0, change, math.nan)
-    values = torch.stack([tag.double(), reward, correct, wrong, advantage, reward + advantage], dim=1)
-    known = values.isfinite()
-    values = torch.where(known, values, 0.0)
-    return table.index_add_(0, line, torch.stack([known.double(), values, values.square()], dim=2)).flatten()
+
+def lone_prompts(vector: Sequence[float]) -> list[Prompt]:
+    """The lines that hold exactly one prompt, from the sum of all ranks' vectors."""
+    prompts, step, width = [], len(Powers._fields), SIZE // _SHAPE[0]
+    for start in range(0, SIZE, width):
+        count, total, squares = vector[start : start + step]
+        if count and count * squares == total * total:  # whole numbers: the test is exact
+            prompts.append(Prompt(*(Powers(*vector[at : at + step]) for at in range(start, start + width, step))))
+    return prompts
 
 
-def lone_prompts(table: Tensor) -> list[list[list[float]]]:
-    """The lines of a flat table that hold exactly one prompt."""
-    lines = table.view(SHAPE)
-    count, total, squares = lines[:, 0].unbind(1)
-    return lines[(count > 0) & (count * squares == total * total)].tolist()  # whole numbers: the test is exact
-
-
-def zero_variance_share(prompts: Sequence[Sequence[Sequence[float]]]) -> float | None:
+def zero_variance_share(prompts: Sequence[Prompt]) -> float | None:
     """The share of prompts whose responses all got the same reward."""
-    rewards = [reward for _, reward, *_ in prompts if reward[0] > 1]
-    flat = [_is_flat(reward) for reward in rewards]
+    flat = [each.reward.is_flat for each in prompts if each.reward.known > 1]
     return fmean(flat) if flat else None
 
 
-def advantage_agreement(prompts: Sequence[Sequence[Sequence[float]]]) -> float | None:
+def advantage_agreement(prompts: Sequence[Prompt]) -> float | None:
     """The correlation of reward and advantage within groups, over those whose rewards differ."""
-    whole = [(reward, advantage, both) for _, reward, _, _, advantage, both in prompts if reward[0] == both[0] > 1]
-    spreads = [[_variance(each) for each in group] for group in whole if not _is_flat(group[0])]
-    if not spreads:
+    varied = [each for each in prompts if each.reward.known == each.both.known > 1 and not each.reward.is_flat]
+    if not varied:
         return None
+    spreads = [(each.reward.variance, each.advantage.variance, each.both.variance) for each in varied]
     reward, advantage, both = map(sum, zip(*spreads, strict=True))
     return (both - reward - advantage) / 2 / math.sqrt(reward * advantage) if advantage else 0.0
-
-
-def largest_group(table: Sequence[float]) -> float:
-    """The largest sum of squared advantages among the lone prompts of a flat table."""
-    count, total, squares, advantages = (table[start :: SIZE // LINES] for start in (0, 1, 2, _SQUARED_ADVANTAGE))
-    return max((a for n, t, s, a in zip(count, total, squares, advantages, strict=True) if n * s == t * t), default=0)
 
 
 def is_standard(count: float, squares: float) -> bool:
@@ -81,24 +124,24 @@ def is_standard(count: float, squares: float) -> bool:
     return 0.98 * (count - 1) < squares < 1.01 * count
 
 
-def advantage_room(prompts: Sequence[Sequence[Sequence[float]]], epochs: int) -> float | None:
+def advantage_bound(prompts: Sequence[Prompt], epochs: int) -> float | None:
     """The most that a group's squared advantages can add up to: its size, if each is divided by its deviation.
 
     Infinite for any other estimator, and None if no group has a signal. Each row was counted once in every epoch.
     """
-    groups = [[each / epochs for each in powers] for *_, powers, _ in prompts]
-    groups = [group for group in groups if group[2] > group[0] * NEGLIGIBLE_ADVANTAGE**2]
+    groups = [Powers(*(power / epochs for power in each.advantage)) for each in prompts]
+    groups = [group for group in groups if group.squares > group.known * NEGLIGIBLE_ADVANTAGE**2]
     if not groups:
         return None
     standard = sum(abs(total) < 0.01 * n and is_standard(n, squares) for n, total, squares in groups)
-    return max(groups)[0] if 2 * standard > len(groups) else math.inf
+    return max(groups).known if 2 * standard > len(groups) else math.inf
 
 
-def step_size_metrics(prompts: Sequence[Sequence[Sequence[float]]]) -> dict[str, float | None]:
+def step_size_metrics(prompts: Sequence[Prompt]) -> Metrics:
     """The terms of `s * dE[D] + s^2 * dVar[D] / 2`, averaged over the prompts that have responses enough for each."""
-    pairs = [(correct, wrong) for _, _, correct, wrong, *_ in prompts if correct[0] and wrong[0]]
-    gaps = [correct[1] / correct[0] - wrong[1] / wrong[0] for correct, wrong in pairs]
-    spreads = [_variance(correct) - _variance(wrong) for correct, wrong in pairs if correct[0] > 1 and wrong[0] > 1]
+    pairs = [(each.correct, each.wrong) for each in prompts if each.correct.known and each.wrong.known]
+    gaps = [correct.mean - wrong.mean for correct, wrong in pairs]
+    spreads = [correct.variance - wrong.variance for correct, wrong in pairs if min(correct.known, wrong.known) > 1]
     first = fmean(gaps) if gaps else None
     second = fmean(spreads) / 2 if spreads else None
     gain = root = None
@@ -106,15 +149,6 @@ def step_size_metrics(prompts: Sequence[Sequence[Sequence[float]]]) -> dict[str,
         gain = first + second
         root = -first / second if first * second < 0 else None
     return {"first_order": first, "second_order": second, "gain": gain, "root": root, "prompts": float(len(pairs))}
-
-
-def _is_flat(powers: Sequence[float]) -> bool:
-    return _variance(powers) <= 1e-12 * powers[2] / powers[0]
-
-
-def _variance(powers: Sequence[float]) -> float:
-    count, total, squares = powers
-    return max(squares - total * total / count, 0.0) / (count - 1)
 
 
 def _place(group: Hashable) -> tuple[int, int]:
@@ -128,14 +162,3 @@ def _place(group: Hashable) -> tuple[int, int]:
             break
         start, lot = start + lines, lot - lots
     return start + rest % lines, tag
-
-
-def _rows(batch: MicroBatch, before: Tensor | None, after: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row: its reward, its advantage and D. NaN if unknown."""
-    device = after.device
-    reward, advantage = row_values(batch, device)
-    if before is None:
-        return reward, advantage, torch.full_like(reward, math.nan)
-    live = on_device(batch.weights, device) > 0
-    change = torch.where(live, after.detach().float() - on_device(before, device), 0.0).sum(1)
-    return reward, advantage, torch.where(live.any(1), change.double(), math.nan)

@@ -1,122 +1,119 @@
 """Gather one global step's sums, and turn them into metrics."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from operator import add
 from statistics import fmean
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from gradloc._backends.base import Topology
+from gradloc._backends.devices import on_device
 from gradloc._backends.recorded import RecordedPass
-from gradloc._batch import NEGLIGIBLE_ADVANTAGE, MicroBatch
+from gradloc._batch import NEGLIGIBLE_ADVANTAGE
 from gradloc._measure import group_sums as groups
-from gradloc._measure import pipeline_sums as pipeline
-from gradloc._measure import route_sums as routes
-from gradloc._measure import token_sums as tokens
-from gradloc._measure.flat import FlatTokens
+from gradloc._measure.measures import HEALTH_MEASURES, Metrics
+from gradloc._measure.pieces import PIECE, Block, Conditions, Rows
+from gradloc._measure.pipeline_sums import Move
+from gradloc._measure.route_sums import RouteSums, route_metrics, route_sums
+from gradloc._measure.signal_sums import RankSums, estimate_squares, rank_metrics
+from gradloc._measure.tally import Tally, Totals, size_of
+from gradloc._measure.token_sums import Advantages
 
-_MOVES = pipeline.FIELDS.index("moved")
 
-
-class Room(NamedTuple):
+class AdvantageBounds(NamedTuple):
     """The most that squared advantages can add up to. Infinite without such a bound, and None without a signal."""
 
     group: float | None  # over one group's rows: its size, if each group is divided by its deviation
     batch: float | None  # over a step's tokens: the batch's count of them, if it is divided by its deviation
 
 
+class HealthSums:
+    """One rank's part of one optimizer step."""
+
+    def __init__(self, topology: Topology, salt: int, device: torch.device) -> None:
+        self._topology, self._device = topology, device
+        self._tally, self._groups = Tally(HEALTH_MEASURES, salt, device), groups.GroupTable(device)
+        self._routes = torch.zeros(len(RouteSums._fields), dtype=torch.float64, device=device)
+        self._estimate_sq = self._routes.new_zeros(1)
+
+    @staticmethod
+    def size(data_size: int) -> int:
+        return groups.SIZE + len(RouteSums._fields) + data_size * len(RankSums._fields) + size_of(HEALTH_MEASURES)
+
+    def add(self, rows: Rows) -> None:
+        self._tally.add(rows)
+        self._groups.add(rows)
+        self._estimate_sq += estimate_squares(rows)
+
+    def add_routes(self, recorded: RecordedPass, positions: int) -> None:
+        if (sums := route_sums(recorded, positions)) is not None:
+            self._routes += on_device(sums, self._device)
+
+    def vector(self, signal: Tensor, *, held_out: bool) -> Tensor:
+        by_rank = signal.new_zeros(self._topology.data_size, len(RankSums._fields))
+        by_rank[self._topology.data_rank] = torch.cat([signal, self._estimate_sq])
+        by_group = self._groups.vector(with_changes=held_out)
+        return torch.cat([by_group, self._routes, by_rank.flatten(), self._tally.vector()])
+
+
 class Health:
     """The health metrics of one global step, with no collective and no wait of their own.
 
-    The caller adds `sums` over all ranks and hands the result to `update`. Every rank then holds the same numbers.
+    The caller adds the ranks' `HealthSums` and hands the result to `update`. Every rank then holds the same numbers.
     """
 
-    def __init__(self, data_size: int = 1, vocabulary: int | None = None) -> None:
-        self._vocabulary = vocabulary
-        self._sizes = [len(tokens.FIELDS), len(pipeline.FIELDS), groups.SIZE, 3 * data_size, len(routes.FIELDS)]
-        self.size = sum(self._sizes)
-        self._sums = torch.zeros(self.size, dtype=torch.float64, device="cpu")
-        self._in_sample = torch.zeros(groups.SIZE, dtype=torch.float64, device="cpu")
-        self._by_token = dict.fromkeys(tokens.FIELDS, 0.0)  # the first part of the sums
+    def __init__(self, data_size: int = 1) -> None:
+        self._groups, self._in_sample = [0.0] * groups.SIZE, [0.0] * groups.SIZE
+        self._routes = RouteSums(*[0.0] * len(RouteSums._fields))
+        self._ranks = [RankSums(0.0, 0.0, 0.0)] * data_size
+        self._totals = Totals(HEALTH_MEASURES)
         self._clipped: list[bool] = []
         self._moves: dict[str, float] = {}
-        self._prompts: list[list[list[float]]] | None = None
 
-    def sums(
-        self, passes: Sequence[RecordedPass], flat: FlatTokens | None, data_rank: int, *, fresh: bool, held_out: bool
-    ) -> Tensor:
-        """This rank's float64 vector for one optimizer step.
-
-        Args:
-            flat: the passes' tokens; None on a rank that does not speak for its rows.
-            fresh: no update has been made since the rows were sampled.
-            held_out: the weights have changed since then, and not by training on these rows.
-        """
-        vector = torch.zeros(self.size, dtype=torch.float64, device=passes[0].device)
-        by_token, of_pipeline, by_group, by_rank, by_route = vector.split(self._sizes)
-        own = by_rank.view(-1, 3)[data_rank]
-        own[:2] += pipeline.signal_sums(passes, vector.device)
-        if fresh:  # later, the updates have changed routes too
-            by_route += routes.route_sums(passes, vector.device)
-        if flat is not None:
-            by_token += tokens.token_sums(flat)
-            of_pipeline += pipeline.pipeline_sums(flat, self._vocabulary, fresh=fresh)
-            changes = [(each.batch, each.batch.old_log_probs if held_out else None, each.log_probs) for each in passes]
-            by_group += groups.group_sums(changes)
-            own[2:] += (flat.pull * flat.doubt).square().nan_to_num(0, 0).sum()
-        return vector
-
-    def update(self, sums: Sequence[float], *, fresh: bool, clipped: bool | None) -> None:
+    def update(self, vector: Sequence[float], *, fresh: bool, clipped: bool | None) -> None:
         """Take in one optimizer step. `clipped` is None if its norm never met the clip."""
-        self._sums += _on_host(sums)
-        self._by_token = dict(zip(tokens.FIELDS, self._sums[: self._sizes[0]].tolist(), strict=True))
-        self._prompts = None
-        count, squares = sums[self._sizes[0] + _MOVES :][:2]
-        if count:
+        values = iter(vector)
+
+        def added(sums: Sequence[float]) -> Iterable[float]:
+            return map(add, sums, islice(values, len(sums)))
+
+        self._groups, self._routes = list(added(self._groups)), RouteSums(*added(self._routes))
+        self._ranks = [RankSums(*added(each)) for each in self._ranks]
+        step = Totals(HEALTH_MEASURES, list(values))
+        self._totals.add(step)
+        if (move := step[Move].root_mean_square("move")) is not None:
             name = "pipeline/pass_gap" if fresh else "update/policy_shift"
-            self._moves[name] = max(self._moves.get(name, 0), math.sqrt(squares / count))
+            self._moves[name] = max(self._moves.get(name, 0), move)
         if clipped is not None:
             self._clipped.append(clipped)
 
-    def in_sample_sums(self, seen: Sequence[tuple[MicroBatch, Tensor, Tensor]]) -> Tensor:
-        """This rank's float64 vector, from log-probs before and after the update that trained on them."""
-        return groups.group_sums(seen) if seen else torch.zeros(groups.SIZE, dtype=torch.float64)
+    def update_in_sample(self, vector: Sequence[float]) -> None:
+        """Take in the sum of all ranks' `in_sample_sums`."""
+        self._in_sample = list(map(add, self._in_sample, vector))
 
-    def update_in_sample(self, sums: Sequence[float]) -> None:
-        self._in_sample += _on_host(sums)
-
-    def largest_group(self, sums: Sequence[float]) -> float:
-        """The largest sum of one group's squared advantages, in one optimizer step's sums."""
-        start = sum(self._sizes[:2])
-        return groups.largest_group(sums[start : start + groups.SIZE])
-
-    def advantage_room(self, epochs: int) -> Room:
+    def advantage_bounds(self, epochs: int) -> AdvantageBounds:
         """Each row was counted once in every epoch."""
-        count, squares = self._by_token["with_advantage"] / epochs, self._by_token["advantage_squared"] / epochs
+        sums = self._totals[Advantages]
+        count, squares = sums.count / epochs, sums.squares("size") / epochs
         batch = count if groups.is_standard(count, squares) else math.inf
         has_signal = squares > count * NEGLIGIBLE_ADVANTAGE**2
-        return Room(groups.advantage_room(self._lone_prompts(), epochs), batch if has_signal else None)
+        of_group = groups.advantage_bound(groups.lone_prompts(self._groups), epochs)
+        return AdvantageBounds(of_group, batch if has_signal else None)
 
-    def _lone_prompts(self) -> list[list[list[float]]]:
-        if self._prompts is None:
-            self._prompts = groups.lone_prompts(self._sums.split(self._sizes)[2])
-        return self._prompts
-
-    def metrics(self, host_metrics: Mapping[str, float]) -> dict[str, float | None]:
+    def metrics(self, host_metrics: Mapping[str, float]) -> Metrics:
         """By their full names; None where undefined."""
-        _, of_pipeline, _, by_rank, by_route = self._sums.split(self._sizes)
-        metrics = tokens.token_metrics(self._by_token)
-        metrics |= pipeline.pipeline_metrics(dict(zip(pipeline.FIELDS, of_pipeline.tolist(), strict=True)))
-        metrics |= pipeline.rank_metrics(by_rank.view(-1, 3).tolist())
-        metrics |= routes.route_metrics(dict(zip(routes.FIELDS, by_route.tolist(), strict=True)))
+        metrics = self._totals.metrics() | rank_metrics(self._ranks) | route_metrics(self._routes)
         metrics |= {name: self._moves.get(name) for name in ("pipeline/pass_gap", "update/policy_shift")}
         for name in ("entropy", "truncated_share", "reward", "reward_std"):
             if host_metrics.get(name) is not None:
                 metrics[f"health/{name}"] = host_metrics[name]
         metrics["health/clipped_share"] = fmean(self._clipped) if self._clipped else None
 
-        prompts = self._lone_prompts()
+        prompts = groups.lone_prompts(self._groups)
         flat = groups.zero_variance_share(prompts)
         if flat is not None:  # within groups, advantages must rank exactly as rewards do; across the batch only roughly
             metrics["pipeline/advantage_agreement"] = groups.advantage_agreement(prompts)
@@ -130,8 +127,20 @@ class Health:
         return {f"gradloc/{name}": _finite(value) for name, value in metrics.items()}
 
 
-def _on_host(sums: Sequence[float]) -> Tensor:
-    return torch.as_tensor(sums, dtype=torch.float64, device="cpu")
+def largest_group(vector: Sequence[float]) -> float:
+    """The largest sum of one group's squared advantages, in the vector of one optimizer step."""
+    return max((each.advantage.squares for each in groups.lone_prompts(vector[: groups.SIZE])), default=0)
+
+
+def in_sample_sums(seen: Iterable[tuple[RecordedPass, Tensor]], device: torch.device) -> Tensor:
+    """This rank's vector, from passes and their log-probs after the update that trained on them."""
+    table = groups.GroupTable(device)
+    for recorded, after in seen:
+        whole = Block.of(recorded)
+        whole.tensors.update(old_log_probs=recorded.log_probs, log_probs=after)
+        for block in whole.split(PIECE):
+            table.add(Rows(block, PIECE, Conditions()))
+    return table.vector(with_changes=True)
 
 
 def _finite(value: float | None) -> float | None:

@@ -1,106 +1,129 @@
-"""Sums that show a mistake between the rollout and the loss, and the metrics that follow from them."""
+"""Measures that show a mistake between the rollout and the loss."""
 
 import math
-from collections.abc import Mapping, Sequence
-from statistics import median
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradloc._backends.devices import on_device
-from gradloc._backends.recorded import RecordedPass
 from gradloc._batch import MOST_MOVE, is_filler, unsampled
-from gradloc._measure.flat import FlatTokens, correlation, total
-from gradloc._measure.step_sums import LEAST_DOUBT
+from gradloc._measure.measures import Metrics, Selection, Sums, TokenMeasure, health_measure, ratio
+from gradloc._measure.pieces import LEAST_SLOPE, Tokens, finite, shared
 
 # A log-prob below this counts as this, so that no single token decides a sum.
 _LEAST = -15.0
 
-FIELDS = (
-    *("scored", "unsampled", "filler"),
-    *("moved", "move_squared"),
-    *("compared", "gap", "gap_squared", "gap_size"),
-    *("advantage", "advantage_squared", "gap_advantage"),
-    *("doubted", "odds_gap", "odds_gap_squared", "odds", "odds_squared", "odds_product"),
-    *("neighboured", "here_squared", "late_squared", "early_squared"),
-)
+
+class _Sides(NamedTuple):
+    """What the trainer and the rollout engine thought of each token, on the same weights."""
+
+    trainer: Tensor  # at least _LEAST, like the next
+    rollout: Tensor  # NaN if the host gave none
+    own_old: Tensor  # the old log-prob is given, and is no copy of the rollout's
+    known: Tensor  # the live tokens for which `trainer` holds
+    filler: Tensor
+    unsampled: Tensor
+    gap: Tensor
+    compared: Tensor  # the known tokens that have a gap
 
 
-def pipeline_sums(tokens: FlatTokens, vocabulary: int | None, *, fresh: bool) -> Tensor:
-    """One float64 for each of FIELDS. A step is `fresh` if no update has been made since its rows were sampled."""
-    now, old, rollout = (each.clamp(min=_LEAST) for each in (tokens.now, tokens.old, tokens.rollout))
+@shared
+def _sides(tokens: Tokens) -> _Sides:
+    given = torch.full_like(tokens.weights, math.nan) if tokens.rollout is None else tokens.rollout
+    rollout, vocabulary = given.clamp(min=_LEAST), tokens.conditions.vocabulary
     # Some set-ups copy the rollout's log-probs into the old ones. Then only a fresh pass shows what the trainer thinks.
-    own_old = tokens.with_old & (old != rollout)
-    trainer = torch.where(own_old, old, now)
-    known = tokens.live & (own_old | fresh) & trainer.isfinite()
-    raw = torch.where(own_old, tokens.old, tokens.now)
-    filler = is_filler(raw, tokens.rollout)
-    odd = unsampled(raw, tokens.rollout, vocabulary) if vocabulary else filler
-
-    gap, advantage = trainer - rollout, tokens.advantages.nan_to_num(0, 0, 0)
-    compared = known & gap.isfinite() & ~filler
-    # A temperature scales log-odds, of likely and unlikely tokens alike. Log-probs hide that for the likely ones.
-    ours, theirs = (each - (-each.expm1()).log() for each in (trainer, rollout))
-    odds_gap, odds, move = ours - theirs, (ours + theirs) / 2, now - old
-    sums = [
-        total(known, odd, filler),
-        total(tokens.live & move.isfinite() & (own_old | (not fresh)), move.clamp(-MOST_MOVE, MOST_MOVE).square()),
-        total(compared, gap, gap.square(), gap.abs(), advantage, advantage.square(), gap * advantage),
-        total(
-            compared & (trainer.maximum(rollout) < -LEAST_DOUBT),
-            *(odds_gap, odds_gap.square(), odds, odds.square(), odds_gap * odds),
-        ),
-        total(
-            compared & compared.roll(1) & compared.roll(-1) & tokens.inside_rows(),
-            *(gap.square(), (trainer.roll(1) - rollout).square(), (trainer.roll(-1) - rollout).square()),
-        ),
-    ]
-    return torch.cat(sums)
+    if tokens.old is None:
+        own_old, raw = torch.zeros_like(tokens.live), tokens.log_probs
+    else:
+        own_old = tokens.old.clamp(min=_LEAST) != rollout
+        raw = torch.where(own_old, tokens.old, tokens.log_probs)
+    trainer, filler = raw.clamp(min=_LEAST), is_filler(raw, given)
+    known = (tokens.live if tokens.conditions.fresh else tokens.live & own_old) & (trainer < math.inf)
+    odd = unsampled(raw, given, vocabulary) if vocabulary else filler
+    return _Sides(
+        trainer, rollout, own_old, known, filler, odd, trainer - rollout, known & (rollout < math.inf) & ~filler
+    )
 
 
-def pipeline_metrics(sums: Mapping[str, float]) -> dict[str, float | None]:
-    def ratio(top: float, bottom: float) -> float | None:
-        return top / bottom if bottom else None
+@health_measure
+class Unsampled(TokenMeasure):
+    values = ("unsampled", "filler")
 
-    def correlated(count: str, first: str, second: str, product: str) -> float | None:
-        x, xx, y, yy = (sums[name + power] for name in (first, second) for power in ("", "_squared"))
-        return correlation(sums[count], x, xx, y, yy, sums[product])
+    def select(self, tokens: Tokens) -> Selection:
+        sides = _sides(tokens)
+        return Selection(sides.known, unsampled=sides.unsampled, filler=sides.filler)
 
-    shifted = min(sums["late_squared"], sums["early_squared"])
-    return {
-        "pipeline/gap": math.sqrt(sums["gap_squared"] / sums["compared"]) if sums["compared"] else None,
-        "pipeline/gap_one_sided": ratio(sums["gap"], sums["gap_size"]),
-        "pipeline/gap_bend": correlated("doubted", "odds_gap", "odds", "odds_product"),
-        "pipeline/gap_with_advantage": correlated("compared", "gap", "advantage", "gap_advantage"),
-        "pipeline/gap_when_shifted": math.sqrt(shifted / sums["here_squared"]) if sums["here_squared"] else None,
-        "pipeline/unsampled_share": ratio(sums["unsampled"], sums["scored"]),
-        "pipeline/filler_share": ratio(sums["filler"], sums["scored"]),
-    }
+    def metrics(self, sums: Sums) -> Metrics:
+        return {"pipeline/unsampled_share": sums.mean("unsampled"), "pipeline/filler_share": sums.mean("filler")}
 
 
-def signal_sums(passes: Sequence[RecordedPass], device: torch.device) -> Tensor:
-    """The squared backward signal at the embedding, and its part at masked positions. Each peer adds what it saw."""
-    sums = torch.zeros(2, dtype=torch.float64, device=device)
-    for each in passes:
-        if each.signal is None or each.fed_ids is None:
-            continue
-        squares, mask, width = each.signal.double().square(), each.batch.attention_mask, each.fed_ids.shape[1]
-        at_padding = squares.new_zeros(())
-        # Rows that were packed or moved to the left have no padding where the mask has.
-        if mask is not None and mask[:, :width].shape == each.fed_ids.shape == squares.shape:
-            in_place = (on_device(each.batch.input_ids, squares.device)[:, :width] == each.fed_ids).all()
-            at_padding = torch.where(in_place & (on_device(mask, squares.device)[:, :width] == 0), squares, 0).sum()
-        sums += torch.stack([squares.sum(), at_padding]).nan_to_num(0, 0).to(device)
-    return sums
+@health_measure
+class Move(TokenMeasure):
+    """From the old log-probs to this pass's. `Health` reports the optimizer step in which that was largest."""
+
+    values = ("move",)
+
+    def select(self, tokens: Tokens) -> Selection | None:
+        if tokens.old is None:
+            return None
+        move = tokens.log_probs.clamp(min=_LEAST) - tokens.old.clamp(min=_LEAST)
+        counted = tokens.live & _sides(tokens).own_old if tokens.conditions.fresh else tokens.live
+        return Selection(counted & finite(move), move=move.clamp_(-MOST_MOVE, MOST_MOVE))
 
 
-def rank_metrics(by_rank: Sequence[Sequence[float]]) -> dict[str, float | None]:
-    """From each data rank's squared signal, that at padding, and squared estimates."""
-    signal, at_padding = (sum(rank[index] for rank in by_rank) for index in range(2))
-    gains = {rank: math.sqrt(own / estimate) for rank, (own, _, estimate) in enumerate(by_rank) if own > 0 < estimate}
-    loudest = max(gains, key=gains.__getitem__) if len(gains) > 1 else None
-    return {
-        "pipeline/padding_signal": at_padding / signal if signal else None,
-        "pipeline/loudest_rank": loudest,
-        "pipeline/loudest_rank_gain": None if loudest is None else gains.pop(loudest) / median(gains.values()),
-    }
+@health_measure
+class Gap(TokenMeasure):
+    values = ("gap", "size", "advantage")
+
+    def select(self, tokens: Tokens) -> Selection | None:
+        if tokens.rollout is None:
+            return None
+        sides = _sides(tokens)
+        advantage = torch.zeros_like(sides.gap) if tokens.advantages is None else tokens.advantages
+        return Selection(sides.compared, gap=sides.gap, size=sides.gap.abs(), advantage=advantage)
+
+    def metrics(self, sums: Sums) -> Metrics:
+        return {
+            "pipeline/gap": sums.root_mean_square("gap"),
+            "pipeline/gap_one_sided": ratio(sums.total("gap"), sums.total("size")),
+            "pipeline/gap_with_advantage": sums.correlation("gap", "advantage"),
+        }
+
+
+@health_measure
+class GapInOdds(TokenMeasure):
+    """A temperature scales log-odds, of likely and unlikely tokens alike. Log-probs hide that for the likely ones."""
+
+    values = ("gap", "level")
+
+    def select(self, tokens: Tokens) -> Selection | None:
+        if tokens.rollout is None:
+            return None
+        sides = _sides(tokens)
+        unsure = sides.trainer.maximum(sides.rollout) < -LEAST_SLOPE
+        # The clamp changes no token that counts. It spares a CPU its slow path for the logarithm of 0.
+        ours, theirs = (each - each.clamp(max=-LEAST_SLOPE).expm1_().neg_().log_() for each in sides[:2])
+        return Selection(sides.compared & unsure, gap=ours - theirs, level=ours + theirs)
+
+    def metrics(self, sums: Sums) -> Metrics:
+        return {"pipeline/gap_bend": sums.correlation("gap", "level")}
+
+
+@health_measure
+class GapWhenShifted(TokenMeasure):
+    """The gap, and what it would be if the rollout's log-probs were one position late or early."""
+
+    values = ("here", "late", "early")
+
+    def select(self, tokens: Tokens) -> Selection | None:
+        if tokens.rollout is None:
+            return None
+        sides = _sides(tokens)
+        inner = torch.zeros_like(sides.compared)
+        inner[:, 1:-1] = sides.compared[:, :-2] & sides.compared[:, 1:-1] & sides.compared[:, 2:]
+        late, early = (sides.trainer.roll(shift, dims=1).sub_(sides.rollout) for shift in (1, -1))
+        return Selection(inner, here=sides.gap, late=late, early=early)
+
+    def metrics(self, sums: Sums) -> Metrics:
+        share = ratio(min(sums.squares("late"), sums.squares("early")), sums.squares("here"))
+        return {"pipeline/gap_when_shifted": None if share is None else math.sqrt(share)}

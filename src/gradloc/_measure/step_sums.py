@@ -1,27 +1,35 @@
 """The sums by which a step's gradient norm is judged."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
 
-from gradloc._backends.devices import on_device
-from gradloc._backends.recorded import RecordedPass
 from gradloc._batch import NEGLIGIBLE_ADVANTAGE
-from gradloc._measure.flat import FlatTokens, total
+from gradloc._measure.measures import AnyMeasure, LabelledMeasure, RowMeasure, Selection, TokenMeasure
+from gradloc._measure.pieces import LEAST_SLOPE, Rows, Tokens, finite
+from gradloc._measure.tally import Totals, size_of
 
-# In 16 bits a probability above 0.996 reads as 1, but its token still has a gradient.
-LEAST_DOUBT = 0.004
+
+@dataclass(frozen=True)
+class SourceSums:
+    """Over the rows of one data source."""
+
+    advantage_2: float  # A^2 of their live tokens
+    advantage_4: float
+    rewarded: float  # the responses that have a finite reward R
+    reward_2: float  # R^2
+    reward_4: float
 
 
 @dataclass(frozen=True)
 class StepSums:
     """Over all ranks' unmasked tokens.
 
-    A token has the aggregation weight w, the advantage A, the cotangent c and the doubt q = 1 - probability. Its load
-    is c / w, and e = c q estimates its gradient. Its usual load u is its load, capped at the run's usual advantage.
+    A token has the aggregation weight w, the advantage A, the cotangent c and the slope q = 1 - probability. Its
+    coefficient is k = |c| / w, and e = |c| q estimates its gradient. u is k, capped at the run's usual advantage, and x
+    is k, capped at the larger of that and |A|.
     The backward signal at an input position has the norm s.
     """
 
@@ -38,7 +46,7 @@ class StepSums:
     estimate_2: float  # e^2
     estimate_4: float  # e^4
     advantage_by_estimate: float  # e^2 A^2
-    multiplier_by_estimate: float  # e^2 (load / A)^2
+    multiplier_by_estimate: float  # e^2 (k / A)^2
     estimate_root: float  # e^(1/2)
     rows: float
     signal_sq: float  # s^2, over input positions
@@ -46,6 +54,10 @@ class StepSums:
     last_layer_sq: float  # the squared norm of its gradient
     layer_before_sq: float
     group_sq: float  # the most that A^2 adds up to over the rows of one group, as far as the groups are known
+    expected_sq: float = 0.0  # (x q)^2
+    expected_weighted_sq: float = 0.0  # (x q w)^2
+    sources: Mapping[str, SourceSums] = field(default_factory=dict)
+    """By name; "" for rows that have none. Among dozens of sources, one may be missing from a step."""
 
     @property
     def scales(self) -> tuple[float, float]:
@@ -121,31 +133,96 @@ class StepSums:
         return self.estimate_2 / self.estimate_4 * self.estimate_2 if self.estimate_4 else 1.0
 
 
-def step_sums(passes: Sequence[RecordedPass], tokens: FlatTokens | None, usual: float, data_size: int) -> Tensor:
-    """This rank's part of the fields of `StepSums`, given the `usual` advantage. The last three stay 0.
-
-    A rank that does not speak for its rows has no `tokens`.
-    """
-    vector = torch.zeros(len(fields(StepSums)), dtype=torch.float64, device=passes[0].device)
-    if tokens is not None:
-        vector[:-5] = _token_sums(tokens, usual, data_size)
-    if signals := [on_device(each.signal, vector.device).flatten() for each in passes if each.signal is not None]:
-        signal = torch.cat(signals).double()
-        vector[-5:-3] = torch.stack([signal.square(), signal.sqrt()]).sum(dim=1)
-    return vector
-
-
-def _token_sums(tokens: FlatTokens, usual_advantage: float, data_size: int) -> Tensor:
-    load, weights = (tokens.pull / tokens.weights).nan_to_num(1), tokens.weights / data_size
-    advantage = torch.where(tokens.with_advantage, tokens.advantages, load)
-    size, doubt, least = advantage.abs(), tokens.doubt.clamp(min=LEAST_DOUBT), NEGLIGIBLE_ADVANTAGE * usual_advantage
-    usual = (load.clamp(max=usual_advantage) * doubt).square()
-    estimates = (load * weights * doubt).square()
-    sums = total(
-        tokens.live,
-        *(weights, weights.square(), weights.square() * (size > least), usual, usual * weights.square()),
-        *(torch.where(tokens.with_advantage, advantage, 0), size**2, size**4, (load * weights).square()),
-        *(estimates, estimates.square(), estimates * size**2, estimates * (load / size.clamp(min=least)).square()),
-        estimates**0.25,
+class _Gradient(TokenMeasure):
+    values = (
+        *("weight", "active_weight", "usual", "usual_weighted", "expected", "expected_weighted", "advantage"),
+        *("advantage_sq", "cotangent", "estimate_sq", "multiplier_sq", "estimate_root"),
     )
-    return torch.cat([sums, tokens.responses.sum(dtype=torch.float64)[None]])
+
+    def select(self, tokens: Tokens) -> Selection:
+        usual_advantage, coefficient, size = (
+            tokens.conditions.usual_advantage,
+            tokens.coefficient,
+            tokens.advantage_size,
+        )
+        weight, slope = tokens.weights / tokens.conditions.data_size, tokens.slope.clamp(min=LEAST_SLOPE)
+        least, cotangent = NEGLIGIBLE_ADVANTAGE * usual_advantage, coefficient * weight
+        usual, estimate = coefficient.clamp(max=usual_advantage).mul_(slope), cotangent * slope
+        expected = coefficient.minimum(size.clamp(min=usual_advantage)).mul_(slope)
+        return Selection(
+            tokens.live,
+            weight=weight,
+            active_weight=weight * (size > least),
+            usual=usual,
+            usual_weighted=usual * weight,
+            expected=expected,
+            expected_weighted=expected * weight,
+            advantage=torch.zeros_like(weight) if tokens.advantages is None else tokens.advantages,
+            advantage_sq=size.square(),
+            cotangent=cotangent,
+            estimate_sq=estimate.square(),
+            multiplier_sq=(coefficient / size.clamp(min=least)).square_(),
+            estimate_root=estimate.sqrt(),
+        )
+
+
+class _Responses(RowMeasure):
+    values = ()
+
+    def select(self, rows: Rows) -> Selection:
+        return Selection(rows.responses)
+
+
+class _Sources(LabelledMeasure):
+    values = ("advantage_2", "advantage_4", "rewarded", "reward_2")
+
+    def select(self, rows: Rows) -> tuple[Sequence[str], Selection]:
+        return rows.sources, Selection(
+            rows.responses,
+            advantage_2=rows.sum(lambda tokens: tokens.advantage_size.square()),
+            advantage_4=rows.sum(lambda tokens: tokens.advantage_size.square().square_()),
+            rewarded=finite(rows.reward),
+            reward_2=rows.reward.square(),
+        )
+
+
+MEASURES: list[AnyMeasure] = [_Gradient(), _Responses(), _Sources()]
+SIZE = 2 + size_of(MEASURES)
+
+
+def read(vector: Sequence[float], layer_squares: Sequence[float], group_sq: float) -> StepSums:
+    """From the sum of all ranks' `Reduction.for_trigger`, and each layer's squared norm."""
+    signal_sq, signal_root, *rest = vector
+    totals = Totals(MEASURES, rest)
+    sums, last_layers = totals[_Gradient], layer_squares[-2:]
+    sources = {
+        name: SourceSums(**{value: each.total(value) for value in _Sources.values}, reward_4=each.squares("reward_2"))
+        for name, each in totals.by_label(_Sources).items()
+        if each.count
+    }
+    return StepSums(
+        tokens=sums.count,
+        weight=sums.total("weight"),
+        weight_sq=sums.squares("weight"),
+        active_weight_sq=sums.squares("active_weight"),
+        usual_sq=sums.squares("usual"),
+        usual_weighted_sq=sums.squares("usual_weighted"),
+        expected_sq=sums.squares("expected"),
+        expected_weighted_sq=sums.squares("expected_weighted"),
+        advantage=sums.total("advantage"),
+        advantage_2=sums.total("advantage_sq"),
+        advantage_4=sums.squares("advantage_sq"),
+        cotangent_sq=sums.squares("cotangent"),
+        estimate_2=sums.total("estimate_sq"),
+        estimate_4=sums.squares("estimate_sq"),
+        advantage_by_estimate=sums.product("estimate_sq", "advantage_sq"),
+        multiplier_by_estimate=sums.product("estimate_sq", "multiplier_sq"),
+        estimate_root=sums.total("estimate_root"),
+        rows=totals[_Responses].count,
+        signal_sq=signal_sq,
+        signal_root=signal_root,
+        last_layer_sq=last_layers[-1],
+        layer_before_sq=last_layers[0],
+        group_sq=group_sq,
+        sources=sources,
+    )

@@ -1,113 +1,170 @@
-"""Sums over tokens, and the metrics that follow from them."""
+"""Measures of the policy, the advantages and the rewards."""
 
 import math
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from gradloc._backends.devices import on_device
-from gradloc._batch import MicroBatch
-from gradloc._measure.flat import FlatTokens, correlation, is_response, total
+from gradloc._measure.measures import Metrics, RowMeasure, Selection, Sums, TokenMeasure, health_measure, ratio
+from gradloc._measure.pieces import Rows, Tokens, finite, shared
 
 RARE_PROBABILITY = 0.1
 EXTREME_RATIO = 5.0
 EXTREME_ADVANTAGE = 20.0
 _LOG_RATIO_BOUND = 20.0  # keeps one absurd token from overflowing the sums
 
-FIELDS = (
-    *("scored", "surprise", "extreme_ratio"),
-    *("with_old", "nonfinite_old"),
-    *("with_advantage", "extreme_advantage", "advantage_size", "advantage_squared"),
-    *("compared", "excess", "excess_squared", "rare", "rare_excess", "rare_excess_squared"),
-    *("paired", "weight", "objective", "inverse", "objective_inverse"),
-    *("live", "all_weight", "bonus"),
-    *("rows", "width", "width_squared", "full_rows"),
-    *("rewarded", "reward", "reward_squared", "row_advantage", "row_advantage_squared", "reward_advantage"),
-)
+
+@shared
+def _scored(tokens: Tokens) -> Tensor:
+    return tokens.live & finite(tokens.trainer)
 
 
-def token_sums(tokens: FlatTokens) -> Tensor:
-    """One float64 for each of FIELDS."""
-    live, advantage, weights = tokens.live, tokens.advantages, tokens.weights
-    trainer = torch.where(tokens.with_old, tokens.old, tokens.now)
-    log_rho = trainer - tokens.rollout
-    scored, compared = live & trainer.isfinite(), live & log_rho.isfinite()
-    log_rho = log_rho.clamp(-_LOG_RATIO_BOUND, _LOG_RATIO_BOUND)
-    # rho - 1 and 1/rho - 1, so that the variances lose no digits when rho is close to 1.
-    excess, inverse = log_rho.expm1(), (-log_rho).expm1()
-    objective, size = weights * advantage, advantage.abs()
-    finite_size = size.nan_to_num(0, 0)
-    sums = [
-        total(scored, -trainer, (tokens.now - tokens.old).abs() > math.log(EXTREME_RATIO)),
-        total(tokens.with_old, ~scored),
-        total(tokens.with_advantage, ~(size <= EXTREME_ADVANTAGE), finite_size, finite_size.square()),
-        total(compared, excess, excess.square()),
-        total(compared & (trainer < math.log(RARE_PROBABILITY)), excess, excess.square()),
-        total(compared & advantage.isfinite(), weights, objective, inverse, objective * inverse),
-        total(live, weights.nan_to_num(0, 0), tokens.bonus.nan_to_num(0, 0)),
-    ]
-    return torch.cat([*sums, *_row_sums(tokens)])
+@shared
+def _against_rollout(tokens: Tokens) -> tuple[Tensor, Tensor, Tensor]:
+    """With rho the trainer's probability over the rollout's: the tokens that have one, its log, and rho - 1.
+
+    Subtracting 1 keeps a variance from losing digits when rho is close to 1.
+    """
+    assert tokens.rollout is not None
+    log_rho = tokens.trainer - tokens.rollout
+    compared = tokens.live & finite(log_rho)
+    return compared, log_rho.clamp_(-_LOG_RATIO_BOUND, _LOG_RATIO_BOUND), log_rho.expm1()
 
 
-def _row_sums(tokens: FlatTokens) -> list[Tensor]:
-    batches, device = [each.batch for each in tokens.passes], tokens.device
-    widths = [batch.weights.shape[1] for batch in batches for _ in range(len(batch.weights))]
-    width = on_device(torch.tensor(widths, dtype=torch.float64), device)
-    ends = [(batch.weights if batch.attention_mask is None else batch.attention_mask)[:, -1:] for batch in batches]
-    full = torch.cat([on_device(end, device).any(dim=1) for end in ends])
-    reward, advantage = (
-        torch.cat(column) for column in zip(*(row_values(each, device) for each in batches), strict=True)
-    )
-    advantage = advantage.nan_to_num(0, 0, 0)
-    pairs = total(reward.isfinite(), reward, reward.square(), advantage, advantage.square(), reward * advantage)
-    return [total(tokens.responses, width, width.square(), full), pairs]
+@health_measure
+class Entropy(TokenMeasure):
+    values = ("log_prob",)
+
+    def select(self, tokens: Tokens) -> Selection:
+        return Selection(_scored(tokens), log_prob=tokens.trainer)
+
+    def metrics(self, sums: Sums) -> Metrics:
+        return {"health/entropy": ratio(-sums.total("log_prob"), sums.count)}
 
 
-def row_values(batch: MicroBatch, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each row's reward and mean advantage, as float64. They are NaN where they are not known."""
-    unknown = torch.full((len(batch.weights),), math.nan, dtype=torch.float64, device=device)
-    reward = unknown if batch.rewards is None else on_device(batch.rewards, device).double()
-    if batch.filler_rows is not None:
-        reward = torch.where(is_response(batch, device), reward, unknown)
-    if batch.advantages is None:
-        return reward, unknown
-    live = on_device(batch.weights, device) > 0
-    return reward, torch.where(live, on_device(batch.advantages, device).double(), 0.0).sum(1) / live.sum(1)
+@health_measure
+class OldLogProbs(TokenMeasure):
+    values = ("finite", "extreme_ratio")
 
-
-def token_metrics(sums: Mapping[str, float]) -> dict[str, float | None]:
-    """Metrics from FIELDS, added over ranks and optimizer steps."""
-
-    def mean(name: str, count: str) -> float | None:
-        return sums[name] / sums[count] if sums[count] else None
-
-    def deviation(name: str, count: str) -> float | None:
-        centre = mean(name, count)
-        if centre is None or sums[count] < 2:
+    def select(self, tokens: Tokens) -> Selection | None:
+        if tokens.old is None:
             return None
-        return math.sqrt(max(sums[f"{name}_squared"] / sums[count] - centre * centre, 0.0))
+        extreme = (tokens.log_probs - tokens.old).abs_() > math.log(EXTREME_RATIO)
+        return Selection(tokens.live, finite=_scored(tokens), extreme_ratio=_scored(tokens) & extreme)
 
-    covariance = None
-    if sums["paired"] > 1 and sums["weight"]:
-        covariance = (sums["objective_inverse"] - sums["objective"] * sums["inverse"] / sums["paired"]) / sums["weight"]
-    rare_excess = mean("rare_excess", "rare")
-    # A host that pads each micro-batch to its longest row fills the last column without truncating anything.
-    one_width = math.isclose(sums["rows"] * sums["width_squared"], sums["width"] ** 2, rel_tol=1e-12)
-    return {
-        "discrepancy/std": deviation("excess", "compared"),
-        "discrepancy/rare_std": deviation("rare_excess", "rare"),
-        "discrepancy/rare_mean": None if rare_excess is None else 1 + rare_excess,
-        "discrepancy/covariance": covariance,
-        "health/reward": mean("reward", "rewarded"),
-        "health/reward_std": deviation("reward", "rewarded"),
-        "health/response_length": mean("live", "rows"),
-        "health/entropy_coefficient": mean("bonus", "all_weight"),
-        "pipeline/advantage_agreement": correlation(*(sums[name] for name in FIELDS[-6:])),
-        "health/entropy": mean("surprise", "scored"),
-        "health/truncated_share": mean("full_rows", "rows") if one_width else None,
-        "health/extreme_ratio_share": mean("extreme_ratio", "with_old"),
-        "health/extreme_advantage_share": mean("extreme_advantage", "with_advantage"),
-        "health/advantage_size": mean("advantage_size", "with_advantage"),
-        "health/nonfinite_old_log_probs": sums["nonfinite_old"] if sums["with_old"] else None,
-    }
+    def metrics(self, sums: Sums) -> Metrics:
+        return {
+            "health/extreme_ratio_share": sums.mean("extreme_ratio"),
+            "health/nonfinite_old_log_probs": sums.count - sums.total("finite") if sums.count else None,
+        }
+
+
+@health_measure
+class Advantages(TokenMeasure):
+    values = ("size", "extreme")
+
+    def select(self, tokens: Tokens) -> Selection | None:
+        if tokens.advantages is None:
+            return None
+        size = tokens.advantage_size
+        return Selection(tokens.live, size=size, extreme=~(size <= EXTREME_ADVANTAGE))
+
+    def metrics(self, sums: Sums) -> Metrics:
+        return {"health/advantage_size": sums.mean("size"), "health/extreme_advantage_share": sums.mean("extreme")}
+
+
+@health_measure
+class Discrepancy(TokenMeasure):
+    values = ("excess",)
+
+    def select(self, tokens: Tokens) -> Selection | None:
+        if tokens.rollout is None:
+            return None
+        compared, _, excess = _against_rollout(tokens)
+        return Selection(compared, excess=excess)
+
+    def metrics(self, sums: Sums) -> Metrics:
+        return {"discrepancy/std": sums.deviation("excess")}
+
+
+@health_measure
+class RareDiscrepancy(TokenMeasure):
+    values = ("excess",)
+
+    def select(self, tokens: Tokens) -> Selection | None:
+        if tokens.rollout is None:
+            return None
+        compared, _, excess = _against_rollout(tokens)
+        return Selection(compared & (tokens.trainer < math.log(RARE_PROBABILITY)), excess=excess)
+
+    def metrics(self, sums: Sums) -> Metrics:
+        mean = sums.mean("excess")
+        return {
+            "discrepancy/rare_std": sums.deviation("excess"),
+            "discrepancy/rare_mean": None if mean is None else 1 + mean,
+        }
+
+
+@health_measure
+class DiscrepancyCovariance(TokenMeasure):
+    """Of the weighted advantage with 1 / rho."""
+
+    values = ("weight", "objective", "inverse")
+
+    def select(self, tokens: Tokens) -> Selection | None:
+        if tokens.rollout is None or tokens.advantages is None:
+            return None
+        (compared, log_rho, _), weights = _against_rollout(tokens), tokens.weights
+        paired = compared & (tokens.advantage_size < math.inf)
+        return Selection(paired, weight=weights, objective=weights * tokens.advantages, inverse=(-log_rho).expm1_())
+
+    def metrics(self, sums: Sums) -> Metrics:
+        covariance = ratio(sums.centred("objective", "inverse"), sums.total("weight"))
+        return {"discrepancy/covariance": covariance if sums.count > 1 else None}
+
+
+@health_measure
+class EntropyBonus(TokenMeasure):
+    """How hard the loss pushes the outputs after the log-probs up, as an entropy bonus does."""
+
+    values = ("weight", "bonus")
+
+    def select(self, tokens: Tokens) -> Selection:
+        bonus = torch.zeros_like(tokens.weights)
+        for cotangent in tokens.cotangents[1:]:
+            bonus -= cotangent.clamp(max=0)
+        return Selection(tokens.live, weight=tokens.weights, bonus=bonus)
+
+    def metrics(self, sums: Sums) -> Metrics:
+        return {"health/entropy_coefficient": ratio(sums.total("bonus"), sums.total("weight"))}
+
+
+@health_measure
+class Lengths(RowMeasure):
+    values = ("length", "width", "full")
+
+    def select(self, rows: Rows) -> Selection:
+        return Selection(rows.responses, length=rows.length, width=rows.filled(rows.width), full=rows.full)
+
+    def metrics(self, sums: Sums) -> Metrics:
+        # A host that pads each micro-batch to its longest row fills the last column without truncating anything.
+        one_width = math.isclose(sums.count * sums.squares("width"), sums.total("width") ** 2, rel_tol=1e-12)
+        return {
+            "health/response_length": sums.mean("length"),
+            "health/truncated_share": sums.mean("full") if one_width else None,
+        }
+
+
+@health_measure
+class Rewards(RowMeasure):
+    values = ("reward", "advantage")
+
+    def select(self, rows: Rows) -> Selection:
+        return Selection(finite(rows.reward), reward=rows.reward, advantage=rows.advantage)
+
+    def metrics(self, sums: Sums) -> Metrics:
+        return {
+            "health/reward": sums.mean("reward"),
+            "health/reward_std": sums.deviation("reward"),
+            "pipeline/advantage_agreement": sums.correlation("reward", "advantage"),
+        }

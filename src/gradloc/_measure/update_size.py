@@ -49,11 +49,15 @@ class UpdateSize:
         if self._before is None:
             self._before = weights, grads, scale
             self._fractions = on_device(layout.sample_fractions(self._sizes, stride), grads.device)
-        change = weights - self._before[0]
-        products = torch.stack([grads * change, (stride - 1) * (grads * change).square(), self._before[1] * change])
-        scales, self._before = torch.stack([scale, scale.square(), self._before[2]]), (weights, grads, scale)
+            return torch.zeros(self.SIZE, dtype=torch.float64, device=device)
+        (change, earlier, earlier_scale), self._before = self._before, (weights, grads, scale)
+        # The old samples are not needed again, so all of this is done in their place.
+        bound = earlier.mul_(change.neg_().add_(weights)).mul_(self._fractions).sum()
+        product = torch.mul(change.mul_(grads), self._fractions, out=earlier).sum()
+        variance = (stride - 1) * earlier.mul_(change).sum()
         # An offloaded gradient lies on the host, which would have to wait for the scale. So the sums go to it.
-        return on_device((stride * products * self._fractions).sum(dim=1).double(), device) / scales
+        sums = on_device(stride * torch.stack([product, variance, bound]).double(), device)
+        return sums / torch.stack([scale, scale.square(), earlier_scale])
 
     def estimated_kl(self, sums: Sequence[float], cotangents: float, tokens: float) -> float | None:
         """`cotangents` is their norm. Call it once for each call of `sums`."""

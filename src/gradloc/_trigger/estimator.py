@@ -4,7 +4,7 @@ import math
 from collections import deque
 from typing import Any
 
-from gradloc._measure.health import Room
+from gradloc._measure.health import AdvantageBounds
 from gradloc._measure.step_sums import StepSums
 
 # One batch can look normalized by chance, but not this many in a row.
@@ -17,9 +17,9 @@ class Estimator:
     """What the latest batches agree on."""
 
     def __init__(self) -> None:
-        self._rooms = {name: deque([math.inf] * _CONFIRMING, maxlen=_CONFIRMING) for name in Room._fields}
+        self._rooms = {name: deque([math.inf] * _CONFIRMING, maxlen=_CONFIRMING) for name in AdvantageBounds._fields}
 
-    def learn(self, room: Room) -> None:
+    def learn(self, room: AdvantageBounds) -> None:
         for name, size in room._asdict().items():
             if size is not None:
                 self._rooms[name].append(size)

@@ -4,7 +4,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,12 +13,11 @@ from torch import Tensor
 
 from gradloc._backends.base import Backend, Replay
 from gradloc._backends.recorded import RecordedPass
-from gradloc._backends.torch_backend import TorchPass
 from gradloc._batch import MicroBatch
 from gradloc._diagnose.advice import Host
 from gradloc._log import Log
-from gradloc._measure.health import Health
-from gradloc._measure.update_size import UpdateSize
+from gradloc._measure.health import Health, in_sample_sums
+from gradloc._measure.pieces import Conditions
 from gradloc._probe.collectives import Collectives, RankFailed
 from gradloc._record import FORMAT_VERSION, Alert, Conclusion, OfOneStep, OptimizerStep
 from gradloc._settings import detects_spikes, is_active
@@ -29,7 +28,7 @@ from gradloc._watcher.batch_log import BatchLog
 from gradloc._watcher.handler import UNJUDGED, StepHandler
 from gradloc._watcher.investigation import Investigator
 from gradloc._watcher.journal import Journal
-from gradloc._watcher.measurement import Measurement, PassSums, Scaler, measure_step, routine_overflow
+from gradloc._watcher.measurement import Measurement, Meter, Scaler, StepContext, Unmeasured, routine_overflow
 from gradloc._watcher.norm_check import NormCheck
 from gradloc._watcher.recorder import Recorder
 from gradloc._watcher.records import defined
@@ -45,10 +44,11 @@ class Outcome:
     Attributes:
         grad_norm: the gradient's norm before any remedy; NaN if the step was not measured.
         spike: whether that is a spike.
-        apply: whether to clip and step. If not, the gradients are None.
+        apply: whether to clip and step. If not, the gradients are None. It is False for a gradient that is not
+            finite, unless a loss scaler was given: that skips the step by itself.
         stop: whether to save a checkpoint and end the run.
         record: the spike's record on the node of rank 0, if one was written.
-        measured: False if GradLoc is off, or has failed in this step. The step then gets no remedy.
+        measured: False if GradLoc is off, or has failed in this step. The step is then applied if it is finite.
     """
 
     grad_norm: float
@@ -77,21 +77,24 @@ class Monitor:
         """After `finish_batch`, that global step's sentences: each spike's, and its warnings."""
         self.conclusion: Conclusion | None = None
         """How the run stood at the end of the last global step."""
-        self._norm_check, self._update_size = NormCheck(self._log), UpdateSize(backend)
+        self.overflowed = False
+        """After `finish_step`: the gradient is not finite, and was left for the loss scaler to skip."""
+        self._norm_check, self._meter = NormCheck(self._log), Meter(backend, self._log)
         self._open_batch: BatchLog | None = None
         self._journal = Journal(host, self._folder, self._log, writes=backend.topology.rank == 0)
-        self._recorder = Recorder(backend)
+        self._recorder = Recorder(backend, self._meter.reducer)
         self.guard = backend.guard
         """A host describes its micro-batches under this, and runs the forward pass unrecorded if that fails."""
         self._trained: list[RecordedPass] = []  # kept for the optional pass after the update
         self._steps_in_epoch = Counter[int]()  # under this global step, even if a loop closes it several times
-        self._early: PassSums | None = None
+        self._steps_finished = 0
+        self._scaler: Scaler | None = None  # the latest step's, if it is enabled
 
     @property
     def _batch(self) -> BatchLog:
         """It opens with its first step, since a host may name its sequence-parallel peers only then."""
         if self._open_batch is None:
-            self._open_batch = BatchLog(Health(self._backend.topology.data_size, self._backend.vocabulary))
+            self._open_batch = BatchLog(Health(self._backend.topology.data_size))
         return self._open_batch
 
     @property
@@ -104,31 +107,21 @@ class Monitor:
         """Whether nothing has been given to `record` since the last step."""
         return self._active and not self._recorder.passes and self.guard.error is None
 
-    def record(self, forward: Callable[[], T], batch: MicroBatch) -> T:
-        """`forward` runs exactly once, and only its own errors get out."""
+    def record(self, forward: Callable[[], T], batch: MicroBatch, *, may_be_fresh: bool = True) -> T:
+        """`forward` runs exactly once, and only its own errors get out.
+
+        Args:
+            may_be_fresh: False if the host knows that an earlier global step has trained on this batch of rollouts.
+        """
         if not self.records:
             return forward()
-        self.state.time_budget.start()
-        return self._recorder.record(forward, batch)
-
-    def sum_early(self, epoch: int, scaler: Scaler | None) -> None:
-        """For a host that waits for the device after each backward pass. Call it after the step's last `record`.
-
-        The many small sums are then launched while the device is still busy with that pass, where they cost no time.
-        """
-        recorder = self._recorder
-
-        def launch() -> None:
-            if recorder.passes:
-                self._early = self._pass_sums(list(recorder.passes), epoch, scaler, first_of_batch=True)
-                self._early.launch()
-
-        if recorder.passes and isinstance(last := recorder.passes[-1], TorchPass):
-            last.after_backward = launch
+        self._prepare()
+        fresh = may_be_fresh and not (self._open_batch and self._open_batch.applied)
+        return self._recorder.record(forward, batch, lambda: self._context(fresh=fresh))
 
     def record_all(self, run: Callable[[], tuple[T, Sequence[RecordedPass]]]) -> T:
-        """For a backend whose schedule runs all passes of a step at once."""
-        self.state.time_budget.start()
+        """For a backend whose schedule runs all passes of a step at once. Their cotangents are whole only after it."""
+        self._prepare()
         result, recorded = run()
         self._recorder.passes = list(recorded)
         return result
@@ -155,17 +148,17 @@ class Monitor:
             self._follow_rate()
         recorded, self._trained = self._recorder.take(epoch), []
 
-        own, early, self._early = self._pass_sums(recorded, epoch, scaler, first_of_batch), self._early, None
-        batch, scaler, fresh = self._batch, own.scaler, own.fresh
-        measured = self._measure(early if early == own else own)
+        self._scaler = scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        batch = self._batch
+        fresh, mini_batch = epoch == 0 and first_of_batch and not batch.applied, self._steps_in_epoch[epoch]
+        measured = self._measure(recorded, fresh=fresh, held_out=epoch == 0 and not fresh)
         self._steps_in_epoch[epoch] += 1
-        if measured is None:
-            batch.unmeasured += 1
-            self._update_size = UpdateSize(self._backend)  # some ranks have sampled this step's weights, and some not
-            return _UNMEASURED
+        self._steps_finished += 1
+        if isinstance(measured, Unmeasured):
+            return self._finish_unmeasured(measured, epoch, mini_batch)
         if self._settings.step_size_pass and not batch.steps and not batch.unmeasured:
             self._trained = recorded
-        norm, mini_batch = measured.norm, self._steps_in_epoch[epoch] - 1
+        norm = measured.norm
         judgement = Judgement("quiet", Limits())
         if self._detects:
             judgement = Judgement("quiet" if math.isfinite(norm) else "spike", Limits())
@@ -176,6 +169,9 @@ class Monitor:
         handled = self._handler(recorded, measured, epoch, mini_batch, fresh=fresh).handle(judgement)
 
         action, limits = handled.action, judgement.limits
+        if action == "none" and measured.must_be_withheld:
+            action = self._withhold()
+        self.overflowed = action == "none" and not math.isfinite(norm)
         self._norm_check.expect(handled.applied_norm)
         step = OptimizerStep(epoch, mini_batch, norm, defined(limits.norm), handled.spike, action, handled.cause)
         batch.add(step, limits.tau if limits.learnt else math.inf)
@@ -227,36 +223,51 @@ class Monitor:
             setting = self._host.spell(self._host.own_key("use_configured_lr"), True)
             self._batch.alerts.append(Alert("restored_rate", f"{news} To use it, resume with GradLoc's {setting}"))
 
-    def _pass_sums(
-        self, recorded: list[RecordedPass], epoch: int, scaler: Scaler | None, first_of_batch: bool
-    ) -> PassSums:
-        fresh = epoch == 0 and first_of_batch and not self._batch.applied
-        return PassSums(
-            topology=self._backend.topology,
-            passes=recorded,
-            health=self._batch.health,
-            scaler=scaler if scaler is not None and scaler.is_enabled() else None,
-            usual_advantage=self.state.trigger.usual_advantage,
-            fresh=fresh,
-            held_out=epoch == 0 and not fresh,
-        )
+    def _prepare(self) -> None:
+        self.state.time_budget.start()
+        if not self._recorder.passes:
+            with self.guard:
+                self._meter.prepare()
 
-    def _measure(self, own: PassSums) -> Measurement | None:
+    def _context(self, *, fresh: bool) -> StepContext:
+        topology = self._backend.topology
+        conditions = Conditions(
+            fresh=fresh,
+            usual_advantage=self.state.trigger.usual_advantage,
+            data_size=topology.data_size,
+            vocabulary=self._backend.vocabulary,
+        )
+        return StepContext(topology=topology, conditions=conditions, scaler=self._scaler, number=self._steps_finished)
+
+    def _finish_unmeasured(self, step: Unmeasured, epoch: int, mini_batch: int) -> Outcome:
+        self.overflowed = not step.finite and self._scaler is not None
+        if step.finite or self.overflowed:
+            self._batch.unmeasured += 1
+            return _UNMEASURED
+        self._batch.add(OptimizerStep(epoch, mini_batch, math.nan, None, False, self._withhold(), None), math.inf)
+        return replace(_UNMEASURED, apply=False)
+
+    def _withhold(self) -> str:
+        """For a gradient that is not finite: applying it could only destroy the weights. Returns the step's action."""
+        self._backend.clear_gradient()
+        self._log.say(f"The gradient of step {self.state.global_step} is not finite, so it was not applied.")
+        return "skipped"
+
+    def _measure(self, passes: list[RecordedPass], *, fresh: bool, held_out: bool) -> Measurement | Unmeasured:
         state, batch, host_norm = self.state, self._batch, self._norm_check.host_norm
         may_profile = self._detects and self._settings.bisect_budget_steps > 0
         wish = may_profile and state.diagnosis.wants_profile and state.time_budget.allows(worth_it=True)
-        measured = measure_step(
-            self._backend, own, self._update_size, self._log, host_norm=host_norm, wants_profile=wish
-        )
-        if measured is None:
-            return None
+        context = self._context(fresh=fresh)
+        measured = self._meter.measure(passes, context, held_out=held_out, host_norm=host_norm, wants_profile=wish)
+        if isinstance(measured, Unmeasured):
+            return measured
         sums = measured.sums
         self._norm_check.settle(measured.host_norm)
         if measured.norm == 0 and sums.estimate_2 > 0 and all(each is None for each in self._backend.gradient()):
             self._norm_check.warn_of_no_gradient()
-        batch.extra["pipeline/precision_bits"] = float(torch.finfo(own.passes[0].computed_in).bits)
+        batch.extra["pipeline/precision_bits"] = float(torch.finfo(passes[0].computed_in).bits)
         if measured.update is not None:
-            kl = self._update_size.estimated_kl(measured.update, math.sqrt(sums.cotangent_sq), sums.tokens)
+            kl = self._meter.update_size.estimated_kl(measured.update, math.sqrt(sums.cotangent_sq), sums.tokens)
             batch.extra["update/estimated_kl"] = batch.extra.get("update/estimated_kl") or kl
         return measured
 
@@ -307,8 +318,8 @@ class Monitor:
             with ranks.together(), backend.undisturbed(recorded[0]):
                 results = backend.replay([Replay(each) for each in recorded], ranks.agree)
                 after = [result.outputs[0] for result in results]
-                seen = [(a.batch, a.log_probs, b) for a, b in zip(recorded, after, strict=True) if b is not None]
-                sums = health.in_sample_sums(seen).to(recorded[0].device) * backend.topology.speaks
+                seen = [(a, b) for a, b in zip(recorded, after, strict=True) if b is not None]
+                sums = in_sample_sums(seen, recorded[0].device) * backend.topology.speaks
                 ranks.agree()
                 health.update_in_sample(ranks.add_up(sums))
         except RankFailed as failure:
@@ -321,7 +332,7 @@ class Monitor:
             return {}
         with self._log.surviving("could not judge the run's health"):
             batch.measured = batch.health.metrics(host_metrics)
-            self.state.trigger.estimator.learn(batch.health.advantage_room(len({step.epoch for step in batch.steps})))
+            self.state.trigger.estimator.learn(batch.health.advantage_bounds(len({step.epoch for step in batch.steps})))
         line = self._journal.close(batch, self.state, host_metrics)
         self.conclusion = line.conclusion or self.conclusion
         self.said = [*batch.said, *(warning.message for warning in line.warnings)]

@@ -1,13 +1,16 @@
 """Collect the passes of one optimizer step."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from gradloc._backends.base import Backend
 from gradloc._backends.recorded import RecordedPass
 from gradloc._backends.torch_backend import TorchBackend
 from gradloc._batch import MicroBatch
+from gradloc._watcher.measurement import StepContext, StepReducer
 
 T = TypeVar("T")
 
@@ -15,12 +18,12 @@ T = TypeVar("T")
 class Recorder:
     """It holds the passes from their forward half until their step is finished."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, reducer: StepReducer) -> None:
+        self._backend, self._reducer = backend, reducer
         self.passes: list[RecordedPass] = []
         self._rows_in_epoch = Counter[int]()
 
-    def record(self, forward: Callable[[], T], batch: MicroBatch) -> T:
+    def record(self, forward: Callable[[], T], batch: MicroBatch, guess: Callable[[], StepContext]) -> T:
         backend = self._backend
         assert isinstance(backend, TorchBackend)
         with backend.guard:
@@ -28,10 +31,12 @@ class Recorder:
             if latest is not None and latest.was_discarded():
                 self.passes = []
             if not self.passes:
+                self._reducer.reset()
                 backend.begin_step()
         result, recorded = backend.record(forward, batch)
         if recorded is not None:
             self.passes.append(recorded)
+            recorded.after_backward = partial(self._reduce, weakref.ref(recorded), guess)
         return result
 
     def take(self, epoch: int) -> list[RecordedPass]:
@@ -50,3 +55,8 @@ class Recorder:
 
     def end_batch(self) -> None:
         self._rows_in_epoch.clear()
+
+    def _reduce(self, reference: Callable[[], RecordedPass | None], guess: Callable[[], StepContext]) -> None:
+        """The reference is weak, since a cycle would keep the pass's tensors until Python next collects garbage."""
+        if (recorded := reference()) is not None:
+            self._reducer.add(recorded, guess())

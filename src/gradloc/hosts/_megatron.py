@@ -1,6 +1,5 @@
 """What watching Megatron takes under either version of verl. Only a run on Megatron imports it."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -39,7 +38,7 @@ class MegatronWatch:
 
     def __init__(self, chunks: Sequence[nn.Module], optimizer: Any, host: Host) -> None:
         _startup.refuse(list(_problems(chunks, optimizer)))
-        self._backend, self._settings = MegatronBackend(chunks, optimizer), host.settings
+        self._backend = MegatronBackend(chunks, optimizer)
         self._scaler, self._clip = _Scaler(optimizer), optimizers_in(optimizer)[0].config.clip_grad or None
         self.monitor, self.rank = Monitor(self._backend, host), self._backend.topology.rank
 
@@ -49,8 +48,7 @@ class MegatronWatch:
 
     def finish_step(self, global_step: int, epoch: int) -> Outcome:
         outcome = self.monitor.finish_step(global_step, epoch=epoch, scaler=self._scaler, grad_clip=self._clip)
-        overflowed = self._scaler.is_enabled() and outcome.measured and not math.isfinite(outcome.grad_norm)
-        if overflowed and not outcome.spike and self._settings.on_spike != "report":
+        if self.monitor.overflowed:
             # Megatron would skip this step and lower its scale, as is routine in float16, but verl would then raise.
             self._scaler.update()
             outcome = replace(outcome, apply=False)

@@ -130,7 +130,8 @@ class _Hooks(TrainerCallback):
             batch = _trl_batch.describe(self._trainer, self._inputs)
         if batch is None:
             return score(*args, **kwargs)
-        outputs = monitor.record(partial(score, *args, **kwargs), batch)
+        uses = self._trainer.args.steps_per_generation * self._trainer.num_iterations
+        outputs = monitor.record(partial(score, *args, **kwargs), batch, may_be_fresh=self._trainer._step % uses == 0)
         with monitor.guard:
             _trl_batch.complete(self._trainer, self._inputs, batch, outputs[0].detach())
         return outputs

@@ -206,8 +206,6 @@ class ActorHooks(_Hooks):
             with monitor.guard:
                 # Only now, since the device was idle before the forward pass and is busy with it here.
                 torch.mul(self._weights(mask), loss_scale_factor, out=batch.weights)
-                if not self._rows:
-                    monitor.sum_early(self._epoch, self._actor.scaler)
             return entropy, log_probs
 
         return tapped
