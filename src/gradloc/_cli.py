@@ -9,7 +9,7 @@ from gradloc._version import __version__
 
 # Each module has `main(argv) -> int`.
 _COMMANDS = {
-    "explain": ("gradloc._tools.report.explain", "say how a run stands, why, and what to change"),
+    "explain": ("gradloc._tools.report.explain", "say from any trainer's log how a run stands, and what to change"),
     "show": ("gradloc._tools.report.show", "show how a run went, and its spikes, in the terminal"),
     "report": ("gradloc._tools.report.page", "write how a run went, or how several compare, to one HTML page"),
     "replay": ("gradloc._tools.replay.command", "run a spike's blamed rows again on one device"),
@@ -23,7 +23,7 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="gradloc", description="Trace gradient-norm spikes to their tokens.")
+    parser = argparse.ArgumentParser(prog="gradloc", description="A debugger for RL training of language models.")
     parser.add_argument("--version", action="version", version=f"gradloc {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary) in _COMMANDS.items():

@@ -88,7 +88,8 @@ def plotted(page, chart, name):
 
 def test_a_dead_run_opens_with_its_conclusion_curves_and_profile(visit, tmp_path):
     page = visit(folders=[dying_run(tmp_path / "dead")])
-    expect(page.locator("h1")).to_have_text("The run has failed since step 30 cause engine_mismatch")
+    expect(page.locator("h1")).to_have_text("The run has failed since step 30")
+    expect(page.locator(".conclusion .cause")).to_have_text("engine_mismatch")
     expect(page.locator(".checkpoint")).to_contain_text("is 29. The last good checkpoint is global_step_24.")
     expect(page.locator(".counts")).to_contain_text("not finite in 2 optimizer steps")
     tops = [page.locator(part).bounding_box()["y"] for part in (".conclusion", "#timeline", "#profile", "#spike")]
@@ -124,7 +125,7 @@ def test_the_metric_chart_is_never_empty_or_misnamed(visit):
         expect(page.locator("#metric option:checked")).to_have_text(name)
         page.wait_for_function("value => byId('metric-chart').data[0].y[0] === value", arg=value)
 
-    shows("Advantage size", 0.7)
+    shows("Mean size of the advantages", 0.7)
     page.select_option("#metric", label="Probe passes")
     shows("Probe passes", 3)
     page.goto("about:blank")
@@ -132,15 +133,15 @@ def test_the_metric_chart_is_never_empty_or_misnamed(visit):
     page.wait_for_selector("body[data-ready]")
     shows("Probe passes", 3)
     page.go_back()
-    shows("Advantage size", 0.7)
+    shows("Mean size of the advantages", 0.7)
 
 
-@pytest.mark.parametrize(("shift", "name"), [(0.4, "Policy shift within a batch"), (None, "Size of the last update")])
+@pytest.mark.parametrize(("shift", "name"), [(0.4, "Shift of the log-probs"), (None, "Estimated KL")])
 def test_the_metric_chart_opens_with_the_evidence_that_the_cause_rests_on(visit, shift, name):
     metrics = {"gradloc/update/policy_shift": shift, "gradloc/update/estimated_kl": 0.2, "gradloc/probes": 3}
     conclusion = {"state": "at_risk", "cause": "step_size", "since_step": 1}
     page = visit(health=[health_line(1) | {"metrics": metrics, "conclusion": conclusion}])
-    expect(page.locator("#metric option:checked")).to_have_text(name)
+    expect(page.locator("#metric option:checked")).to_contain_text(name)
 
 
 def test_an_abandoned_attempt_is_drawn_and_listed_apart(visit):

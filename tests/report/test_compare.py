@@ -4,25 +4,24 @@ from pathlib import Path
 
 import pytest
 
-from gradloc._record import HealthLine
+from gradloc._runlog.log import Row, RunLog
 from gradloc._tools.report.compare import parting
-from gradloc._tools.report.load import Run
+from gradloc._tools.report.run import Run
 
 
 def run(seed, change=lambda step, values: None, steps=range(1, 101)):
-    noise, health = random.Random(seed), []
+    noise, rows = random.Random(seed), []
     for step in steps:
-        values = {"health/reward": noise.gauss(0.5, 0.1), "health/entropy": noise.gauss(1, 0.03)}
+        values = {"reward": noise.gauss(0.5, 0.1), "entropy": noise.gauss(1, 0.03)}
         values |= {"grad_norm": noise.lognormvariate(0, 0.5), "search_seconds": random.random()}
         change(step, values)
-        metrics = {f"gradloc/{name}": value for name, value in values.items()}
-        health.append(HealthLine(format_version=1, global_step=step, metrics=metrics))
-    return Run(Path(), health=health)
+        rows.append(Row(step, values))
+    return Run(Path(), Path(), log=RunLog(rows=rows))
 
 
 def collapse(step, values):
-    values["health/entropy"] *= 0.4 if step >= 40 else 1
-    values["health/reward"] *= 0 if step >= 60 else 1
+    values["entropy"] *= 0.4 if step >= 40 else 1
+    values["reward"] *= 0 if step >= 60 else 1
 
 
 @pytest.mark.parametrize("seed", [0, 1])

@@ -4,7 +4,6 @@ import pytest
 from report.made_up import at, dying_run, health_line, minimal, ordinary, write_run
 
 from gradloc._cli import main
-from gradloc._tools.report.explain import conclusion_of
 from gradloc._tools.report.load import load
 
 
@@ -21,18 +20,6 @@ def explain(capsys):
 def test_it_names_the_checkpoint_to_go_back_to(tmp_path, explain):
     out = explain(dying_run(tmp_path))
     assert out.startswith("Failed, since step 30") and str(tmp_path / "global_step_24") in out
-
-
-def test_the_ends_of_a_long_log_give_the_conclusion_of_the_whole(tmp_path, explain):
-    health = [health_line(step) | {"metrics": {}} for step in range(2_200)]
-    for line in health[-6:]:
-        line["steps"] = [step | {"grad_norm": "nan"} for step in line["steps"]]
-    found, whole = explain(write_run(tmp_path, health=health), "--json"), conclusion_of(load(tmp_path))
-    assert (found["state"], found["since_step"], found["explanation"]) == (
-        "failed",
-        whole.since_step,
-        whole.explanation,
-    )
 
 
 def test_ordinary_steps_and_abandoned_searches_put_no_run_at_risk(tmp_path, explain):

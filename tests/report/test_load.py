@@ -1,10 +1,13 @@
 import json
 import math
+import tracemalloc
 
 import pytest
 from report.made_up import at, full, health_line, minimal, rolled_back, write_run
 
-from gradloc._tools.report.load import Unreadable, load
+from gradloc._cli import main
+from gradloc._runlog.errors import Unusable
+from gradloc._tools.report.load import load
 
 
 def test_spikes_come_in_training_order_whatever_their_file_names(tmp_path):
@@ -20,7 +23,7 @@ def test_takes_the_checkpoint_folder_or_one_record(tmp_path):
 
 
 def test_a_missing_path_names_the_cure(tmp_path):
-    with pytest.raises(Unreadable, match="does not exist.*bisect_dump_dir"):
+    with pytest.raises(Unusable, match="does not exist.*bisect_dump_dir"):
         load(tmp_path / "absent")
 
 
@@ -98,27 +101,50 @@ def test_a_step_that_was_killed_and_then_taken_quietly_leaves_no_alarm(tmp_path)
     assert [spike.abandoned for spike in run.spikes] == [True]
 
 
-@pytest.mark.parametrize("steps", [1, 5, 300, 305, 306, 3_000])
-@pytest.mark.parametrize("ending", ["\n", '\n{"format_ver'])
-def test_the_ends_of_a_log_are_its_first_and_last_lines(tmp_path, steps, ending):
-    (tmp_path / "health.jsonl").write_text("\n".join(json.dumps(health_line(step)) for step in range(steps)) + ending)
-    whole, run = load(tmp_path).health, load(tmp_path, ends=(5, 300 + (ending != "\n")))
-    assert (run.health, run.skipped) == (whole[:5] + whole[5:][-300:], [])
-
-
 def test_damage_at_the_end_of_a_long_log_has_its_true_line_number(tmp_path):
     lines = ["{" if step in (997, 999) else json.dumps(health_line(step)) for step in range(1, 1_001)]
     (tmp_path / "health.jsonl").write_text("\n".join(lines) + "\n")
     (tmp_path / "spike_bad.json").write_text("{")
-    said = [entry.split(": damaged")[0] for entry in load(tmp_path, ends=(5, 10)).skipped]
+    said = [entry.split(": damaged")[0] for entry in load(tmp_path).skipped]
     assert said == ["health.jsonl, line 997 and 1 more", "spike_bad.json"]
 
 
-@pytest.mark.parametrize(("conclusion", "needed"), [({"state": "healthy"}, [10]), (None, [1, 8, 10])])
-def test_with_the_ends_come_only_the_records_that_a_conclusion_needs(tmp_path, conclusion, needed):
-    health = [at(10 * step + 5, health_line(step, [0])) | {"conclusion": conclusion} for step in range(1, 10)]
-    write_run(tmp_path, [at(10 * step, minimal(step)) for step in (1, 5, 8, 10)], health)
-    assert [spike.record.global_step for spike in load(tmp_path, ends=(2, 2)).spikes] == needed
+def test_a_line_too_long_to_hold_is_skipped(tmp_path, monkeypatch):
+    monkeypatch.setattr("gradloc._runlog.health._LONGEST_LINE", 1_000)
+    run = load(write_run(tmp_path, health=[health_line(1), health_line(2, warning="x" * 5_000), health_line(3)]))
+    assert [line.global_step for line in run.health] == [1, 3] and "line 2: damaged (longer" in run.skipped[0]
+
+
+def test_the_lines_of_a_log_are_not_kept_in_memory(tmp_path):
+    metrics = {f"gradloc/{index}": 0.5 for index in range(100)}
+    write_run(tmp_path, health=[health_line(step) | {"metrics": metrics} for step in range(1_000)])
+    list(load(tmp_path).log.rows)  # for what is imported on first use
+    tracemalloc.start()
+    try:
+        assert sum(len(row.line.metrics) for row in load(tmp_path).log.rows) == 100_000
+        assert tracemalloc.get_traced_memory()[1] < (tmp_path / "health.jsonl").stat().st_size / 4
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("command", [["explain"], ["show"], ["report"], ["export", "--table", "metrics"]], ids=str)
+def test_near_its_memory_limit_a_command_refuses_and_names_it(tmp_path, monkeypatch, capsys, command):
+    monkeypatch.chdir(write_run(tmp_path, health=[health_line(step) for step in range(300)]))
+    monkeypatch.setattr("gradloc._runlog.memory.limit", lambda: 8 << 20)
+    assert main([*command, "."]) == 2
+    assert "8 MiB of memory" in capsys.readouterr().err
+
+
+def test_a_log_that_is_rewritten_while_it_is_read_says_so(tmp_path):
+    run = load(write_run(tmp_path, health=[health_line(1), health_line(2)]))
+    (tmp_path / "health.jsonl").write_text("")
+    with pytest.raises(Unusable, match="rewritten while it was being read"):
+        list(run.log.rows)
+
+
+def test_a_renamed_copy_of_the_health_log_opens(tmp_path):
+    copy = (write_run(tmp_path, health=[health_line(1)]) / "health.jsonl").rename(tmp_path / "yesterday.jsonl")
+    assert len(load(copy).health) == 1
 
 
 def updates_of(steps, spiking, *, counting_on, start=0, total=0):
@@ -142,7 +168,7 @@ def updates_of(steps, spiking, *, counting_on, start=0, total=0):
 def test_several_updates_under_one_number_are_one_step(tmp_path, counting_on):
     steps = [1] * 4 + [2] * 4 + [3] * 4 + [4] * 2
     run = load(write_run(tmp_path, *updates_of(steps, {4, 5, 7, 10}, counting_on=counting_on)))
-    assert (run.rollbacks, run.unrecorded, len(run.warnings)) == ([], set(), 14)
+    assert (run.rollbacks, run.unrecorded, len(run.warnings[0].steps)) == ([], set(), 14)
     assert [spike.record.update for spike in run.alarms] == [(2, 0, 0), (2, 0, 1), (2, 0, 3), (3, 0, 2)]
     assert [len(line.steps) for line in run.health] == [4, 4, 4, 2]
     assert run.health[1].metrics == {"gradloc/spikes": 3, "gradloc/spikes_total": 3, "gradloc/health/reward": 5.5}

@@ -98,5 +98,6 @@ def test_every_metric_that_training_logs_has_a_plain_name_and_a_meaning(tmp_path
     watcher.finish_step(1)
     watcher.finish_batch()
     logged = load(tmp_path).health[0].metrics
-    assert len(logged) > 50 and [name for name in logged if not glossary.metric(name)[1]] == []
-    assert all(glossary.metric(name)[1] for name in glossary.EVIDENCE.values())
+    unknown = [name for name in logged if not (glossary.in_table(name) or glossary.metric(name)[1])]
+    assert len(logged) > 50 and unknown == []
+    assert all(glossary.in_table(f"gradloc/{name}") or glossary.metric(name)[1] for name in glossary.EVIDENCE.values())

@@ -5,10 +5,11 @@ import shlex
 from pathlib import Path
 
 from gradloc._record import Record
+from gradloc._runlog.errors import Unusable
 from gradloc._storage import ROWS_SUFFIX
 from gradloc._tools.replay.result import CannotReplay
 from gradloc._tools.report.checkpoints import checkpoints_in
-from gradloc._tools.report.load import Unreadable, load
+from gradloc._tools.report.load import load_own
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model.bin", "pytorch_model-*.bin", "adapter_model.*")
 _CONFIGS = ("config.json", "adapter_config.json", "lora_adapter/*")
@@ -21,11 +22,11 @@ def read_record(path: Path) -> Record:
     if path.is_dir():
         raise CannotReplay(f"{path} is a folder. Give one record in it, a file named spike_step*.json.")
     try:
-        run = load(path)
+        run = load_own(path)[0]
         if not run.spikes:
-            raise Unreadable(f"{'; '.join(run.skipped) or path}. Give a spike's record, a file named spike_step*.json.")
+            raise Unusable(f"{'; '.join(run.skipped) or path}. Give a spike's record, a file named spike_step*.json.")
         record, released = run.spikes[0].record, "sweeps" not in run.spikes[0].stored()
-    except Unreadable as error:
+    except Unusable as error:
         raise CannotReplay(str(error)) from None
     if not record.blamed:
         raise CannotReplay(f"{path} blames no token or row (its verdict is {record.verdict}), so none can be replayed.")

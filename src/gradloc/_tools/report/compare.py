@@ -1,20 +1,22 @@
 """Find at which step, and in what, two runs first part."""
 
 import math
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean, median
 
-from gradloc._record import HealthLine
 from gradloc._tools.report import glossary, words
-from gradloc._tools.report.load import Run
+from gradloc._tools.report.run import Run
 
 # The other metrics tell of GradLoc's own work, or are quotients of noisy numbers.
-_OF_TRAINING = tuple(
-    f"gradloc/{name}"
-    for name in ("health/", "grad_norm", "discrepancy/std", "update/policy_shift", "pipeline/pass_gap")
-)
+_OF_TRAINING = {
+    *("reward", "reward_std", "validation", "entropy", "entropy_coefficient", "length", "truncated_share", "kl"),
+    *("equal_reward_share", "advantage_size", "nonfinite_old_log_probs", "grad_norm", "ratio_std", "policy_shift"),
+    "pass_gap",
+}
+_OF_HEALTH = "gradloc/health/"
 _ROUNDING, _NEGLIGIBLE = 1e-4, 1e-5  # Smaller differences, relative and absolute, are those of arithmetic.
 # Two curves have parted once one stays on the same side of the other for this many steps, by more than this part of
 # the larger, and by more than this many of the changes that they made from step to step until then.
@@ -32,6 +34,16 @@ class Parting:
 
 
 @dataclass(frozen=True)
+class _Pair:
+    """One metric of both runs, at the steps at which both have it."""
+
+    metric: str
+    steps: "array[int]"
+    first: "array[float]"
+    second: "array[float]"
+
+
+@dataclass(frozen=True)
 class _Difference:
     step: int
     metric: str
@@ -46,25 +58,25 @@ class _Difference:
         name = glossary.metric(self.metric)[0]
         a, b = map(words.number, self.values)
         a, b = (f"{value:.6g}" for value in self.values) if a == b else (a, b)
-        return f"{name[0].lower()}{name[1:]} ({a} against {b})"
+        return f"{name if name[:2].isupper() else name[0].lower() + name[1:]} ({a} against {b})"
 
 
 def parting(first: Run, second: Run) -> Parting:
     """Runs with one seed agree exactly until they part. Others never do, and part when their gap outgrows noise."""
-    theirs = {line.global_step: line for line in second.health}
-    pairs = [(line, theirs[line.global_step]) for line in first.health if line.global_step in theirs]
-    logged = [{name for line in run.health for name in line.metrics} for run in (first, second)]
-    metrics = sorted(name for name in logged[0] & logged[1] if name.startswith(_OF_TRAINING))
-    if not pairs or not metrics:
-        return Parting(None, ["The health logs have no step and metric in common, so the runs cannot be compared."])
-    shared = words.steps(pairs[0][0].global_step, pairs[-1][0].global_step)
-    exact = next(filter(None, (list(_differences(*pair, metrics)) for pair in pairs)), None)
-    if exact is None:
+    pairs = _pairs(first, second)
+    if not pairs:
+        return Parting(None, ["The logs have no step and metric in common, so the runs cannot be compared."])
+    start = min(pair.steps[0] for pair in pairs)
+    shared = words.steps(start, max(pair.steps[-1] for pair in pairs))
+    differing = list(filter(None, map(_first_difference, pairs)))
+    earliest = min((each.step for each in differing), default=None)
+    exact = [each for each in differing if each.step == earliest]
+    if not exact:
         return Parting(None, [f"The runs do not part: they log the same numbers in {shared}, which is all they share."])
 
-    clear = sorted(filter(None, (_beyond_noise(pairs, name) for name in metrics)), key=lambda d: (d.step, -d.size))
+    clear = sorted(filter(None, map(_beyond_noise, pairs)), key=lambda d: (d.step, -d.size))
     later = [f"{each} at step {each.step}" for each in clear[:_MOST_NAMED]]
-    if exact[0].step > pairs[0][0].global_step:
+    if exact[0].step > start:
         exact.sort(key=lambda each: -each.size)
         said = f"The runs first part at step {exact[0].step}, in {_listed(exact)}."
         after = f"The gap outgrows the noise in {', then in '.join(later)}." if later else "The gap stays within noise."
@@ -81,27 +93,41 @@ def _listed(differences: Sequence[_Difference]) -> str:
     return ", ".join(map(str, differences[:_MOST_NAMED])) + (f" and {more} more" if more > 0 else "")
 
 
-def _differences(a: HealthLine, b: HealthLine, metrics: Sequence[str]) -> Iterator[_Difference]:
-    for name in metrics:
-        x, y = a.metrics.get(name), b.metrics.get(name)
-        if x is None or y is None or (math.isnan(x) and math.isnan(y)):
+def _pairs(first: Run, second: Run) -> list[_Pair]:
+    """One for each metric of training that both runs have at some step."""
+    found: dict[str, _Pair] = {}
+    theirs = iter(second.log.rows)
+    other = next(theirs, None)
+    for row in first.log.rows:
+        while other is not None and other.step < row.step:
+            other = next(theirs, None)
+        if other is None or other.step != row.step:
             continue
-        if not math.isclose(x, y, rel_tol=_ROUNDING, abs_tol=_NEGLIGIBLE):
-            yield _Difference(a.global_step, name, (x, y))
+        a, b = glossary.series(row), glossary.series(other)
+        for name in (name for name in a if name in b and (name in _OF_TRAINING or name.startswith(_OF_HEALTH))):
+            pair = found.get(name) or found.setdefault(name, _Pair(name, array("q"), array("d"), array("d")))
+            pair.steps.append(row.step)
+            pair.first.append(a[name])
+            pair.second.append(b[name])
+    return [found[name] for name in sorted(found)]
 
 
-def _beyond_noise(pairs: Sequence[tuple[HealthLine, HealthLine]], metric: str) -> _Difference | None:
+def _first_difference(pair: _Pair) -> _Difference | None:
+    for step, x, y in zip(pair.steps, pair.first, pair.second, strict=True):
+        if not (math.isnan(x) and math.isnan(y)) and not math.isclose(x, y, rel_tol=_ROUNDING, abs_tol=_NEGLIGIBLE):
+            return _Difference(step, pair.metric, (x, y))
+    return None
+
+
+def _beyond_noise(pair: _Pair) -> _Difference | None:
     steps, xs, ys = list[int](), list[float](), list[float]()
-    broken = None
-    for a, b in pairs:
-        x, y = a.metrics.get(metric), b.metrics.get(metric)
-        if x is None or y is None:
-            continue
+    broken, metric = None, pair.metric
+    for step, x, y in zip(pair.steps, pair.first, pair.second, strict=True):
         if math.isfinite(x) != math.isfinite(y):
-            broken = _Difference(a.global_step, metric, (x, y))
+            broken = _Difference(step, metric, (x, y))
             break
         if math.isfinite(x):
-            steps.append(a.global_step)
+            steps.append(step)
             xs.append(x)
             ys.append(y)
     streak, side = 0, False

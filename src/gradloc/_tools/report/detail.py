@@ -7,9 +7,10 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from gradloc._record import Blamed, Record, RowText
+from gradloc._runlog.errors import Unusable
 from gradloc._tools.report import excerpt, payload, profiles, timeline, words
-from gradloc._tools.report.load import Spike, Unreadable
 from gradloc._tools.report.patterns import Recurrence
+from gradloc._tools.report.run import Spike
 
 _MOST_LINKED = 5_000
 
@@ -78,7 +79,7 @@ def detail(spike: Spike, allowance: Allowance, linked: Collection[int], usual: p
     notes = words.caveats(record)
     try:
         texts = spike.texts() if items else {}
-    except Unreadable as error:
+    except Unusable as error:
         texts = {}
         notes.append(f"The texts in {spike.file.name} are left out: {error}.")
 

@@ -1,73 +1,51 @@
 """Plain names for what GradLoc measures, and what each term means."""
 
-REWARD, ENTROPY = "gradloc/health/reward", "gradloc/health/entropy"
-LENGTH, NORM = "gradloc/health/response_length", "gradloc/grad_norm"
-MAIN_METRICS = (REWARD, ENTROPY, LENGTH, NORM)
+from collections.abc import Iterable
+from functools import cache
+
+from gradloc._runlog import metrics
+from gradloc._runlog.log import Row
+
+NORM = "grad_norm"
+MAIN_METRICS = ("reward", "entropy", "length", NORM)
 
 _RATIO = "the trainer's probability of a token over the rollout engine's"
 _GAP = "the trainer's log-prob minus the rollout engine's"
+MEANINGS = {
+    "reward": "the mean over the step's responses",
+    "validation": "a held-out score, where higher is better",
+    "entropy": "how undecided the policy is about its next token",
+    "length": "the mean, in tokens",
+    "grad_norm": "the size of the whole gradient, before clipping or any remedy",
+    "entropy_coefficient": "the weight of the entropy bonus, as read from the gradient",
+    "gap": f"the root mean square of {_GAP}",
+    "gap_one_sided": (
+        "-1 if the rollout engine's log-prob is always the higher, as after top-p or top-k; 0 if neither is"
+    ),
+    "gap_bend": f"the correlation of {_GAP} with the token's log-odds; far from 0 if their temperatures differ",
+    "gap_with_advantage": f"the correlation of {_GAP} with the advantage; above 0 if the engine's weights are stale",
+    "gap_when_shifted": (
+        "the gap with one side moved by a position, over the gap as it is; under 1 if they are misaligned"
+    ),
+    "pass_gap": "the root mean square difference of their log-probs before any update; 0 is right",
+    "advantage_agreement": "near 1 is right",
+    "loudest_rank": "for what its tokens lead one to expect",
+    "loudest_rank_gain": "that rank's gradient over the median of the others; near 1 is right",
+    "routes_share_of_gap": "the share of the squared gap that goes with routes that differ",
+    "policy_shift": "the root mean square change of the log-probs by its updates, each counted as at most 2",
+    "estimated_kl": "the KL divergence that it caused, estimated from the weights",
+    "warm_up": "the part of the peak learning rate that a warm-up has reached; else 1",
+    "peak_rate": "that of the schedule in force, which a resume can change",
+}
+"""For a metric of the table in `_runlog.metrics`, which has its name: how GradLoc measures it, and what to expect."""
 METRICS = {
-    "health/reward": ("Reward", "the mean over the step's responses"),
-    "health/entropy": ("Entropy", "how undecided the policy is about its next token"),
-    "health/response_length": ("Response length", "the mean, in tokens"),
-    "grad_norm": ("Gradient norm", "the size of the whole gradient, before clipping or any remedy"),
-    "discrepancy/std": ("Trainer against rollout: spread", f"the standard deviation of {_RATIO}"),
     "discrepancy/rare_std": ("Trainer against rollout: spread on rare tokens", f"the standard deviation of {_RATIO}"),
     "discrepancy/rare_mean": ("Trainer against rollout: mean on rare tokens", f"the mean of {_RATIO}; 1 is right"),
     "discrepancy/covariance": ("Trainer against rollout: bias", "how far their disagreement follows the advantage"),
     "discrepancy/growth": ("Trainer against rollout: growth", "their spread over that at the start of the run"),
-    "health/zero_variance_share": ("Prompts with no signal", "the part of the prompts whose rewards are all equal"),
     "health/clipped_share": ("Clipped updates", "the part of the updates whose norm was over the clip limit"),
     "health/extreme_ratio_share": ("Extreme policy ratios", "the part of the tokens whose probability moved fivefold"),
     "health/extreme_advantage_share": ("Extreme advantages", "the part of the tokens with an advantage beyond 20"),
-    "health/advantage_size": ("Advantage size", "the mean absolute advantage"),
-    "health/truncated_share": ("Truncated responses", "the part of the responses that reached the length limit"),
-    "health/nonfinite_old_log_probs": ("Old log-probs that are not finite", "a count of tokens"),
-    "health/reward_std": ("Reward spread", "the standard deviation over the step's responses"),
-    "health/entropy_coefficient": ("Entropy coefficient", "the weight of the entropy bonus, as read from the gradient"),
-    "pipeline/gap": ("Log-prob gap", f"the root mean square of {_GAP}"),
-    "pipeline/gap_one_sided": (
-        "Log-prob gap: direction",
-        "-1 if the rollout engine's log-prob is always the higher, as after top-p or top-k; 0 if neither is",
-    ),
-    "pipeline/gap_bend": (
-        "Log-prob gap: link to probability",
-        f"the correlation of {_GAP} with the token's log-odds; far from 0 if their temperatures differ",
-    ),
-    "pipeline/gap_with_advantage": (
-        "Log-prob gap: link to advantage",
-        f"the correlation of {_GAP} with the advantage; above 0 if the engine's weights are stale",
-    ),
-    "pipeline/gap_when_shifted": (
-        "Log-prob gap after a shift",
-        "the gap with one side moved by a position, over the gap as it is; under 1 if they are misaligned",
-    ),
-    "pipeline/pass_gap": (
-        "Training pass against scoring pass",
-        "the root mean square difference of their log-probs before any update; 0 is right",
-    ),
-    "pipeline/unsampled_share": ("Tokens too unlikely to be sampled", "their part of the tokens in the loss"),
-    "pipeline/filler_share": ("Tokens with a placeholder log-prob", "their part of the tokens in the loss"),
-    "pipeline/advantage_agreement": ("Advantage against reward", "their correlation; near 1 is right"),
-    "pipeline/padding_signal": (
-        "Gradient at padding",
-        "the part of the embedding's signal that is at masked positions",
-    ),
-    "pipeline/loudest_rank": ("Rank with the largest gradient", "for what its tokens lead one to expect"),
-    "pipeline/loudest_rank_gain": (
-        "Largest rank against the others",
-        "its gradient over their median; near 1 is right",
-    ),
-    "pipeline/precision_bits": ("Precision", "the bits of the numbers that the forward pass computes in"),
-    "routing/differing_share": ("Routes that differ", "the share for which the rollout engine chose other experts"),
-    "routing/share_of_gap": ("Gap from routing", "the share of the squared gap that goes with routes that differ"),
-    "update/policy_shift": (
-        "Policy shift within a batch",
-        "the root mean square change of the log-probs by its updates, each counted as at most 2",
-    ),
-    "update/estimated_kl": ("Size of the last update", "the KL divergence that it caused, estimated from the weights"),
-    "update/warm_up": ("Warm-up", "the part of the peak learning rate that a warm-up has reached; else 1"),
-    "update/peak_rate": ("Peak learning rate", "that of the schedule in force, which a resume can change"),
     "norm_rise": ("Rise of the gradient norm", "its present level over the lowest that the run has had"),
     "ordinary": ("Steps judged ordinary", "optimizer steps that were looked at, and are no alarm"),
     "threshold": ("Limit for one token", "grad_norm_threshold, as set or as learnt"),
@@ -89,6 +67,7 @@ METRICS = {
     "profile/largest_token": ("Share of the largest token", "its part of the gradient"),
     "profile/largest_16_tokens": ("Share of the 16 largest tokens", "their part of the gradient"),
 }
+"""The name and meaning of each of GradLoc's other metrics, which no conclusion rests on."""
 _GAINS = {
     "gain": ("Gain of an update", "the estimated change in the log-odds of a right answer"),
     "first_order": ("Gain from the direction", "the part of an update's gain that grows with the step"),
@@ -180,8 +159,37 @@ TABLES = {
 }
 
 
+def panels(of_symptoms: Iterable[str]) -> list[str]:
+    """The metrics to draw one above the other, as far as a run has them. The norm, with the spikes, comes last."""
+    above = dict.fromkeys(("reward", "validation", *MAIN_METRICS, *of_symptoms))
+    return [*(key for key in above if key and key != NORM), NORM]
+
+
+def series(row: Row) -> dict[str, float]:
+    """All that a step logged: under its name in the table of metrics, or else under GradLoc's own key."""
+    if row.line is None:
+        return row.values
+    others = {key: value for key, value in row.line.metrics.items() if value is not None and not in_table(key)}
+    return others | row.values
+
+
+@cache
+def in_table(key: str) -> str | None:
+    """The name that one of GradLoc's own keys has in the table of metrics."""
+    return next(iter(metrics.Columns().values({key: 0})), None)
+
+
+def own_key(key: str) -> str:
+    """The key under which GradLoc logs a metric of the table, if it does."""
+    column = metrics.METRICS[key].columns[0] if key in metrics.METRICS else key
+    return column if column.startswith("gradloc/") else key
+
+
 def metric(key: str) -> tuple[str, str]:
     """A metric's plain name and its meaning. One that this release does not know is named after its key."""
+    if name := key if key.partition("/")[0] in metrics.METRICS else in_table(key):
+        plain = metrics.words_for(name)
+        return plain[0].upper() + plain[1:], MEANINGS.get(name, "")
     short = key.removeprefix("gradloc/")
     group, _, rest = short.partition("/")
     facet, _, label = rest.partition("/")

@@ -1,212 +1,202 @@
-"""Find and read a run's records, profiles and health log. The run may still be writing them."""
+"""Find the runs at a path: in GradLoc's own files, in a trainer's log, or in both. They may still be going."""
 
 import fnmatch
 import gc
-import json
-import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import islice
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
 
-import msgspec
+from gradloc._record import OfOneStep, Record
+from gradloc._runlog import merge
+from gradloc._runlog.attempts import History, histories
+from gradloc._runlog.errors import NoLog, Unusable
+from gradloc._runlog.health import read_attempts
+from gradloc._runlog.log import RunLog
+from gradloc._runlog.read import read_log
+from gradloc._storage import HEALTH_FILE
+from gradloc._tools.report.checkpoints import checkpoint_at
+from gradloc._tools.report.run import Run, Spike, in_history, read_steps
 
-from gradloc._record import (
-    FORMAT_VERSION,
-    Alert,
-    HealthLine,
-    OfOneStep,
-    OptimizerStep,
-    Record,
-    RecordWithTexts,
-    RowText,
-    Versioned,
-)
-from gradloc._storage import ROWS_SUFFIX
-from gradloc._tools.report import attempts, joining
-from gradloc._tools.report.attempts import ORDINARY
-
-HEALTH_LOG = "health.jsonl"
 RECORDS = "spike_*.json"
 PROFILES = "profile_*.json"
-_DEFAULT_FOLDER = "bisect_dump"
-
-Update = tuple[int, int, int]
-"""An optimizer step: its global step, epoch and mini-batch."""
-
-_Format = TypeVar("_Format", bound=Versioned)
-_Step = TypeVar("_Step", bound=OfOneStep)
+DUMP_FOLDER = "bisect_dump"
+_FOLDERS_UP = 3  # from a trainer's log to its run's folder; the deepest is runs/DATE/events.out.tfevents
+# How a record or a health log begins, whatever it has been renamed to. `show --json` puts `file` first.
+_OWN_START = re.compile(rb'\s*\{\s*("file":\s*"[^"]*",\s*)?"format_version"')
 
 
-class Unreadable(Exception):
-    """A path or a file cannot be used. The message says why, in words for the user."""
+def load(path: str | os.PathLike[str]) -> Run:
+    """The run at a path that wrote last."""
+    return load_runs(Path(path))[0]
 
 
-@dataclass(kw_only=True)
-class _Dated(Versioned):
-    """The least of a record that tells when it was written. It decodes several times faster than the whole."""
+def load_runs(path: Path, named: Mapping[str, str] = {}) -> list[Run]:
+    """Every run at a path, the one that wrote last first. A folder that holds none gives one empty run.
 
-    global_step: int
-    time: str | None = None
-
-
-@dataclass(frozen=True)
-class Spike:
-    """A record, without its texts, and its file."""
-
-    file: Path
-    record: Record
-    abandoned: bool = False
-
-    @property
-    def ordinary(self) -> bool:
-        return self.record.cause == ORDINARY
-
-    @property
-    def can_replay(self) -> bool:
-        """Whether its blamed rows were saved beside it."""
-        return bool(self.record.blamed) and os.path.isfile(self.file.with_suffix(ROWS_SUFFIX))
-
-    def texts(self) -> dict[tuple[int, int], RowText]:
-        """The blamed rows' texts, by rank and row. Raises Unreadable."""
-        return {(text.rank, text.row): text for text in _decode(_read(self.file), RecordWithTexts).texts}
-
-    def stored(self) -> dict[str, Any]:
-        """Every field as it was written, the name of the file, and a mark if it was abandoned. Raises Unreadable."""
-        added = {"file": self.file.name} | ({"abandoned": True} if self.abandoned else {})
-        try:
-            return {**added, **json.loads(_read(self.file), parse_constant=_strict_constant)}
-        except ValueError as error:
-            raise Unreadable(f"damaged ({error})") from error
-
-
-@dataclass(frozen=True)
-class Profiled:
-    """The profile of an ordinary step."""
-
-    file: Path
-    record: OfOneStep
-    abandoned: bool = False
-
-
-@dataclass
-class Run:
-    """One dump folder.
-
-    Attributes:
-        spikes: every record, in training order, with those of abandoned attempts.
-        health: the lines that stand, one for each step. `rollbacks` has the others.
-        skipped: what could not be read, and why.
-        renumbered: the optimizer steps of lines that were joined into one.
-    """
-
-    folder: Path
-    spikes: list[Spike] = field(default_factory=list)
-    health: list[HealthLine] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)
-    rollbacks: list[attempts.Rollback] = field(default_factory=list)
-    profile_files: list[Path] = field(default_factory=list)
-    renumbered: joining.Renumbered = field(default_factory=dict)
-
-    @cached_property
-    def profiles(self) -> list[Profiled]:
-        """In training order. They are read on first use, which may add to `skipped`."""
-        return [Profiled(*each) for each in _read_steps(self.profile_files, OfOneStep, self) if each[1].profile]
-
-    @cached_property
-    def listed(self) -> list[Spike]:
-        """The records that are shown as spikes. That of an ordinary step is, only if it alone was asked for."""
-        alone = len(self.spikes) == 1 and not self.health
-        return [spike for spike in self.spikes if alone or not spike.ordinary]
-
-    @property
-    def alarms(self) -> list[Spike]:
-        """The records that count: those that stand, and are not of an ordinary step."""
-        return [spike for spike in self.spikes if not spike.abandoned and not spike.ordinary]
-
-    @property
-    def warnings(self) -> list[tuple[int, Alert]]:
-        """Each warning with its global step."""
-        return [(line.global_step, warning) for line in self.health for warning in line.warnings]
-
-    @cached_property
-    def logged_spikes(self) -> dict[Update, OptimizerStep]:
-        return {(line.global_step, s.epoch, s.mini_batch): s for line in self.health for s in line.steps if s.spike}
-
-    @cached_property
-    def ordinary(self) -> set[Update]:
-        """The optimizer steps that were looked at, and found to be like any other. They are no alarm."""
-        logged = {
-            (line.global_step, step.epoch, step.mini_batch)
-            for line in self.health
-            for step in line.steps
-            if step.cause == ORDINARY
-        }
-        return logged | {spike.record.update for spike in self.spikes if spike.ordinary and not spike.abandoned}
-
-    @cached_property
-    def unrecorded(self) -> set[Update]:
-        """The optimizer steps that the health log counts as alarms, but that have no readable record."""
-        return self.logged_spikes.keys() - self.ordinary - {spike.record.update for spike in self.alarms}
-
-    @cached_property
-    def nonfinite(self) -> set[Update]:
-        """The optimizer steps whose gradient was NaN or infinite, whether or not they count as spikes."""
-        recorded = {spike.record.update for spike in self.alarms if not math.isfinite(spike.record.grad_norm)}
-        return recorded | {
-            (line.global_step, step.epoch, step.mini_batch)
-            for line in self.health
-            for step in line.steps
-            if not math.isfinite(step.grad_norm or 0)
-        }
-
-    @property
-    def is_empty(self) -> bool:
-        return not (self.spikes or self.health or self.profiles)
-
-
-def load(path: str | os.PathLike[str], *, ends: tuple[int, int] | None = None) -> Run:
-    """Read a dump folder, the checkpoint folder above one, or a single record.
-
-    A file that cannot be used is named in `skipped`. With `ends`, only what a conclusion needs is read: so many of
-    the health log's first and last lines, and the records that bear on them.
+    Args:
+        path: a run's folder, a checkpoint, a trainer's log, GradLoc's dump folder, or one of GradLoc's files.
+        named: the user's `--metric NAME=COLUMN`, by name.
 
     Raises:
-        Unreadable: if the path itself does not exist or cannot be listed.
+        Unusable: if the path cannot be read, or holds only a trainer's log that cannot be used. One of GradLoc's files
+            that cannot be used is named in `skipped`.
     """
-    path = Path(path)
+    checkpoint = checkpoint_at(path) if os.path.isdir(path) and not _has_own_files(path) else None
+    if checkpoint and not checkpoint.of_trl and _has_own_files(checkpoint.path.parent):
+        runs = load_runs(checkpoint.path.parent, named)
+        return sorted(runs, key=lambda run: not checkpoint.is_of(run))
+    if os.path.isfile(path) and not _is_own_file(path):
+        runs = [_with_own_files_nearby(path, read_log(path, named), named)]
+    else:
+        runs = load_own(path, named)
+        if path.is_dir():
+            runs = _with_trainers_log(path, runs, named)
+    for run in runs:
+        run.shares_path, run.named = len(runs) > 1, named
+    if not any(run.trainers for run in runs):
+        _check_named(runs, named)
+    return runs
+
+
+def load_own(path: Path, named: Mapping[str, str] = {}) -> list[Run]:
+    """As `load_runs`, from GradLoc's own files alone."""
     try:
         folder, names = _locate(path)
     except FileNotFoundError:
-        cure = "Give the run's bisect_dump_dir (on the node of rank 0), its checkpoint folder, or one record."
-        raise Unreadable(f"{path} does not exist. {cure}") from None
+        cure = "Give the run's folder, a checkpoint, the trainer's log, or bisect_dump_dir (on the node of rank 0)."
+        raise Unusable(f"{path} does not exist. {cure}") from None
     except OSError as error:
-        raise Unreadable(f"{path} cannot be read: {error.strerror}.") from error
-    profiles = fnmatch.filter(names, PROFILES)
-    run = Run(folder, profile_files=[folder / name for name in profiles])
+        raise Unusable(f"{path} cannot be read: {error.strerror}.") from error
+    logs = [folder / name for name in names if name.endswith(".jsonl")]
+    profiles = [folder / name for name in fnmatch.filter(names, PROFILES)]
+    skipped: list[str] = []
     with _no_collection():
-        if HEALTH_LOG in names:
-            lines, run.renumbered = joining.join(_read_health(folder / HEALTH_LOG, run, ends))
-            run.health, run.rollbacks = attempts.split(lines)
-        records = [folder / name for name in sorted({*names} - {HEALTH_LOG, *profiles})]
-        if ends and run.health:
-            records = list(_bearing_on(run.health, records))
-        run.spikes = [Spike(*each) for each in _read_steps(records, Record, run)]
-    return run
+        found = histories(attempt for log in logs for attempt in read_attempts(log, skipped))
+        records = read_steps(sorted({folder / name for name in names} - {*logs, *profiles}), Record, skipped)
+    stored = [*records] if found or records else read_steps(profiles, OfOneStep, [])
+    without_lines = dict.fromkeys(each.run for _, each in stored).keys() - {history.run for history in found}
+    runs = [
+        Run(
+            path,
+            folder,
+            history.name,
+            merge.own_log(history.standing, named),
+            history=history,
+            spikes=[Spike(*each) for each in in_history(records, history)],
+            profile_files=profiles,
+            skipped=skipped,
+        )
+        for history in [*found, *map(History, sorted(without_lines, key=str))] or [History()]
+    ]
+    return sorted(runs, key=lambda run: (run.last_written, run.history.end), reverse=True)
 
 
 def is_run_data(path: Path) -> bool:
-    """Whether a file of this name would be taken for part of a run."""
-    return path.name == HEALTH_LOG or path.match(RECORDS) or path.match(PROFILES)
+    """Whether a file of this name would be taken for one of GradLoc's own."""
+    return path.name == HEALTH_FILE or path.match(RECORDS) or path.match(PROFILES)
+
+
+def _has_own_files(folder: Path) -> bool:
+    return os.path.isfile(folder / HEALTH_FILE) or os.path.isfile(folder / DUMP_FOLDER / HEALTH_FILE)
+
+
+def _is_own_file(file: Path) -> bool:
+    with suppress(OSError), file.open("rb") as content:
+        return is_run_data(file) or _OWN_START.match(content.read(1 << 10)) is not None
+    return True  # Why it cannot be read is said there.
+
+
+def _with_trainers_log(folder: Path, runs: list[Run], named: Mapping[str, str]) -> list[Run]:
+    """Add the trainer's log in a folder to the run that it is of, or else as a run of its own."""
+    above = folder.resolve().name == DUMP_FOLDER
+    try:
+        trainers = read_log(folder.resolve().parent if above else folder, named)
+    except Unusable as error:
+        if not runs[0].watched and not runs[0].skipped and not above and not isinstance(error, NoLog):
+            raise
+        if not isinstance(error, NoLog):
+            runs[0].log.notes.append(f"The trainer's own log was not used: {error}")
+        elif not runs[0].watched and not above:
+            runs[0].log.notes.append(str(error))
+        return runs
+    if not runs[0].watched:
+        return runs if above else [replace(_with_own_files_nearby(folder, trainers, named), skipped=runs[0].skipped)]
+    if _join(runs, trainers, on_trust=len(runs) == 1):
+        return runs
+    other = f"{_first_file(trainers)} was not used for this run: its gradient norms and rewards are another run's."
+    runs[0].log.notes.append(other)
+    return runs if above else [*runs, _plain(folder, trainers)]
+
+
+def _with_own_files_nearby(path: Path, trainers: RunLog, named: Mapping[str, str]) -> Run:
+    """The run of a trainer's log, with GradLoc's files if some of the same run lie in a folder above it."""
+    for level, folder in enumerate(path.resolve().parents[:_FOLDERS_UP]):
+        if _has_own_files(folder):
+            runs = load_own(folder, named)
+            if run := _join(runs, trainers, on_trust=len(runs) == 1 and not level and path.is_file()):
+                run.path = path
+                return run
+            unused = f"GradLoc's files in {runs[0].folder} were not used: nothing shows that they are of this run."
+            trainers.notes.append(unused)
+            break
+    return _plain(path, trainers)
+
+
+def _join(runs: list[Run], trainers: RunLog, *, on_trust: bool) -> Run | None:
+    """Give a trainer's log to the run with which it agrees longest. With `on_trust`, not differing is enough."""
+    match, run = max(((merge.match(run.health, trainers), run) for run in runs), key=lambda pair: pair[0].agreeing)
+    if not (match.same_run or (match.undecided and on_trust)):
+        return None
+    if match.undecided:
+        trainers.notes.append(
+            f"{_first_file(trainers)} is taken to be of the run that wrote to {run.folder}. They share no gradient "
+            "norm or reward by which to check that."
+        )
+    elif match.parts_at is not None:
+        trainers = merge.until(trainers, match.parts_at)
+        trainers.notes.append(
+            f"{_first_file(trainers)} is used only before step {match.parts_at}. From there on its gradient norms and "
+            "rewards are not this run's."
+        )
+    run.trainers, run.log = trainers, merge.merged(run.log, trainers)
+    return run
+
+
+def _plain(path: Path, trainers: RunLog) -> Run:
+    return Run(path, path if path.is_dir() else path.parent, _first_file(trainers).name, trainers, trainers)
+
+
+def _first_file(log: RunLog) -> Path:
+    return log.files[0] if log.files else Path("the trainer's log")
+
+
+def _check_named(runs: list[Run], named: Mapping[str, str]) -> None:
+    columns = merge.columns_for(named)
+    for line in (line for run in runs for line in run.health):
+        if not columns.absent:
+            return
+        columns.values(line.metrics)
+    if columns.absent and runs[0].health:
+        said = [f"--metric names the column {columns.absent[0]!r}, which {runs[0].health.file} does not have."]
+        raise Unusable(" ".join(said + runs[0].log.notes))
+
+
+def _locate(path: Path) -> tuple[Path, list[str]]:
+    if path.is_file():
+        return path.parent, [path.name]
+    listed = os.listdir(path)
+    names = [name for pattern in (HEALTH_FILE, RECORDS, PROFILES) for name in fnmatch.filter(listed, pattern)]
+    if not names and (path / DUMP_FOLDER).is_dir():
+        return _locate(path / DUMP_FOLDER)
+    return path, sorted(names)
 
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """A long run is millions of objects without a cycle, and the collector would walk them again and again."""
+    """A run's records are millions of objects without a cycle, and the collector would walk them again and again."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -214,124 +204,3 @@ def _no_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
-
-
-def _locate(path: Path) -> tuple[Path, list[str]]:
-    if path.is_file():
-        return path.parent, [path.name]
-    listed = os.listdir(path)
-    names = [name for pattern in (HEALTH_LOG, RECORDS, PROFILES) for name in fnmatch.filter(listed, pattern)]
-    if not names and (path / _DEFAULT_FOLDER).is_dir():
-        return _locate(path / _DEFAULT_FOLDER)
-    return path, sorted(names)
-
-
-def _bearing_on(health: list[HealthLine], records: list[Path]) -> Iterator[Path]:
-    """The records that were written since the last line and, if it holds no conclusion, those of the lines' steps."""
-    steps = set() if health[-1].conclusion else {line.global_step for line in health}
-    for file in records:
-        try:
-            dated = _decode(_read(file), _Dated)
-        except Unreadable:
-            yield file  # It is named when it is read in full.
-        else:
-            if dated.global_step in steps or (dated.time or "") >= (health[-1].time or ""):
-                yield file
-
-
-def _read_steps(files: list[Path], kind: type[_Step], run: Run) -> list[tuple[Path, _Step, bool]]:
-    """Each readable file in training order, with its content and whether it was abandoned."""
-    found = []
-    for file in files:
-        try:
-            found.append((file, _decode(_read(file), kind)))
-        except Unreadable as error:
-            run.skipped.append(f"{file.name}: {error}")
-    # A repeated step's file has a longer name than the first.
-    found.sort(key=lambda pair: (pair[1].time or "", len(pair[0].name)))
-    joining.renumber([stored for _, stored in found], run.renumbered)
-    found.sort(key=lambda pair: pair[1].update)
-    standing = {line.global_step: line for line in run.health} if found else {}
-    undone = attempts.abandoned([stored for _, stored in found], standing, run.rollbacks)
-    return [(*pair, flag) for pair, flag in zip(found, undone, strict=True)]
-
-
-def _read_health(file: Path, run: Run, ends: tuple[int, int] | None) -> Iterator[HealthLine]:
-    bad: list[tuple[int, Unreadable]] = []
-    try:
-        with file.open("rb", buffering=1 << 20) as log:
-            for offset, line in _ends(log, *ends) if ends else _lines(log):
-                try:
-                    if not line.isspace():
-                        yield _decode(line, HealthLine)
-                except Unreadable as error:
-                    if line.endswith(b"\n"):  # Whatever follows the last newline is still being written.
-                        bad.append((offset, error))
-            if bad:
-                log.seek(0)
-                number = sum(offset <= bad[0][0] for offset, _ in _lines(log))
-                more = f" and {len(bad) - 1:,} more" if len(bad) > 1 else ""
-                run.skipped.append(f"{file.name}, line {number}{more}: {bad[0][1]}")
-    except OSError as error:
-        run.skipped.append(f"{file.name}: cannot be read ({error.strerror})")
-
-
-def _lines(log: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """Each line from here on, with its offset."""
-    offset = log.tell()
-    for line in log:
-        yield offset, line
-        offset += len(line)
-
-
-def _ends(log: BinaryIO, first: int, last: int) -> list[tuple[int, bytes]]:
-    """The first and the last lines. What lies between, which can be gigabytes, is not read."""
-    head, start, reach = list(islice(_lines(log), first)), log.tell(), 1 << 16
-    while log.seek(max(log.seek(0, os.SEEK_END) - reach, start)) > start:
-        tail = list(_lines(log))
-        if len(tail) > last:  # One is spare, since the seek may have cut it.
-            return head + tail[-last:]
-        reach *= 4
-    return head + list(_lines(log))[-last:]
-
-
-def _read(file: Path) -> bytes:
-    try:
-        return file.read_bytes()
-    except OSError as error:
-        raise Unreadable(f"cannot be read ({error.strerror})") from error
-
-
-def _decode(data: bytes, kind: type[_Format]) -> _Format:
-    try:
-        try:
-            value = _parse(data, kind)
-        except msgspec.ValidationError:
-            _check_version(_parse(data, Versioned))  # A newer format may give a field another shape.
-            raise
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise Unreadable(f"damaged ({error})") from error
-    _check_version(value)
-    return value
-
-
-def _parse(data: bytes, kind: type[_Format]) -> _Format:
-    try:
-        return msgspec.json.decode(data, type=kind, strict=False)
-    except msgspec.ValidationError:
-        raise
-    except msgspec.DecodeError:
-        # msgspec refuses half of a surrogate pair, which JSON allows and a data set can hold.
-        return msgspec.convert(json.loads(data), kind, strict=False)
-
-
-def _check_version(value: Versioned) -> None:
-    if value.format_version > FORMAT_VERSION:
-        raise Unreadable(
-            f"from a newer format (version {value.format_version}; this GradLoc reads up to {FORMAT_VERSION}). "
-            "Upgrade gradloc to read it"
-        )
-
-
-def _strict_constant(name: str) -> str:
-    return str(float(name))

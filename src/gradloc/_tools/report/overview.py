@@ -3,33 +3,82 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from gradloc._record import Conclusion
 from gradloc._tools.report import words
-from gradloc._tools.report.load import Run
+from gradloc._tools.report.run import Run
 
-_MOST_ROLLBACKS = 3
+_MOST_ROLLBACKS = _MOST_FILES = 3
+_LARGEST_FAMILY = 3  # of unknown columns with one prefix that are still listed one by one
 
 
 @dataclass(frozen=True)
-class Repeated:
-    """All the warnings of one rule: the steps that gave it, and its first words."""
+class Story:
+    """A diagnosis in the order of reading. No sentence comes twice.
 
-    rule: str
-    steps: list[int]
-    first: str
+    Attributes:
+        lead: for a run that is not in trouble, why not.
+        events: each symptom's steps and its sentence, in the order of onset.
+        cause: for a run in trouble, the evidence for its cause.
+    """
 
-    @property
-    def again(self) -> str:
-        if len(self.steps) == 1:
-            return ""
-        return f"(Given {len(self.steps):,} times, last at step {self.steps[-1]}.)"
+    lead: str
+    events: list[tuple[str, str]]
+    cause: str
 
 
-def warnings(run: Run) -> list[Repeated]:
-    """One entry for each rule, in the order in which they first warned."""
-    given = defaultdict(list)
-    for step, warning in run.warnings:
-        given[warning.rule].append((step, warning.message))
-    return [Repeated(rule, [step for step, _ in each], each[0][1]) for rule, each in given.items()]
+def story(run: Run) -> Story:
+    conclusion, symptoms = run.diagnosis.conclusion, run.diagnosis.symptoms
+    rest = conclusion.explanation
+    for symptom in symptoms:
+        rest = " ".join(part.strip() for part in rest.split(symptom.text)).strip()
+    events = [(_span(each.since_step, each.until_step), each.text) for each in symptoms]
+    return Story("", events, rest or "The log does not show it.") if conclusion.cause else Story(rest, events, "")
+
+
+def last_good_step(conclusion: Conclusion) -> str:
+    if conclusion.last_good_step is None:
+        return "There is no last good step: the trouble was there from the start."
+    return f"The last good step is {conclusion.last_good_step}."
+
+
+def not_checked(run: Run) -> list[str]:
+    """One line for each thing that the log lacks, with the checks that need it."""
+    needing = defaultdict(list)
+    for each in run.diagnosis.not_checked:
+        needing[each.needs].append(each.name)
+    return [f"{', '.join(names)}: needs {needs.rstrip('.')}." for needs, names in needing.items()]
+
+
+def reading(run: Run, *, whole: bool) -> list[str]:
+    """Which files were read, what the reader had to decide, and the columns that it did not know."""
+    files, said = [str(file) for file in run.log.files], []
+    if files and run.steps:
+        if not whole and len(files) > _MOST_FILES:
+            files[_MOST_FILES - 1 :] = [f"{len(files) - _MOST_FILES + 1:,} more files"]
+        host = f" ({run.log.host})" if run.log.host else ""
+        said.append(f"{words.steps(run.steps[0], run.steps[-1]).capitalize()}, from {', '.join(files)}{host}.")
+    said += run.log.notes
+    if unknown := run.log.unknown_columns:
+        listed = unknown if whole else _folded(unknown)
+        said.append(f"Columns that GradLoc does not know, and did not use: {', '.join(listed)}.")
+        each = " `gradloc show --all` lists each." if len(listed) < len(unknown) else ""
+        said.append(f"If one holds a metric, name it, as in --metric reward=COLUMN.{each}")
+    return said
+
+
+def _span(since: int, until: int | None) -> str:
+    return f"step {since} on" if until is None else words.steps(since, until)
+
+
+def _folded(columns: list[str]) -> list[str]:
+    families = defaultdict(list)
+    for column in columns:
+        families[column.partition("/")[0]].append(column)
+    return [
+        entry
+        for prefix, names in families.items()
+        for entry in (names if len(names) <= _LARGEST_FAMILY else [f"{prefix}/* ({len(names):,})"])
+    ]
 
 
 def remarks(run: Run) -> list[str]:
@@ -38,7 +87,7 @@ def remarks(run: Run) -> list[str]:
     if run.nonfinite:
         where = words.steps(min(run.nonfinite)[0], max(run.nonfinite)[0])
         said.append(f"The gradient was not finite in {words.count(len(run.nonfinite), 'optimizer step')} ({where}).")
-    if zero := [line.global_step for line in run.health for step in line.steps if step.grad_norm == 0]:
+    if zero := run.events.zero:
         where = words.steps(zero[0], zero[-1])
         said.append(f"The gradient was zero in {words.count(len(zero), 'optimizer step')} ({where}).")
     if run.ordinary:
@@ -49,8 +98,8 @@ def remarks(run: Run) -> list[str]:
     if more := run.rollbacks[:-_MOST_ROLLBACKS]:
         said.append(f"The run was rolled back {words.count(len(more), 'time')} before the following.")
     for rollback in run.rollbacks[-_MOST_ROLLBACKS:]:
-        lost = words.steps(rollback.abandoned[0].global_step, rollback.abandoned[-1].global_step)
-        said.append(f"The run went back to step {rollback.resumed.global_step}, and abandoned an attempt at {lost}.")
+        lost = words.steps(rollback.abandoned.steps[0], rollback.abandoned.steps[-1])
+        said.append(f"The run went back to step {rollback.step}, and abandoned an attempt at {lost}.")
     if undone := sum(spike.abandoned for spike in run.listed):
         said.append(f"Marked as abandoned, and not counted: {words.count(undone, 'spike')}.")
     return said

@@ -16,12 +16,13 @@ import jinja2
 from markupsafe import Markup
 
 from gradloc._record import Conclusion
+from gradloc._runlog.errors import Unusable
 from gradloc._text import printable
 from gradloc._tools.report import command, compare, glossary, overview, patterns, payload, profiles, timeline, words
 from gradloc._tools.report.checkpoints import way_back
 from gradloc._tools.report.detail import Allowance, detail, linked_places
-from gradloc._tools.report.explain import conclusion_of
-from gradloc._tools.report.load import Run, Unreadable, load
+from gradloc._tools.report.load import DUMP_FOLDER
+from gradloc._tools.report.run import Run
 from gradloc._version import __version__
 
 _DESCRIPTION = (
@@ -29,7 +30,8 @@ _DESCRIPTION = (
     "spikes with j and k. For a long run, the page shortens each spike and thins the curves, and says so."
 )
 _SCRIPTS = ("shared.js", "charts.js", "profile.js", "spike.js", "list.js", "page.js")
-_WORST_FIRST = ("failed", "at_risk", "healthy", "too_early")
+_WORST_FIRST = ("failed", "at_risk", "flat", "healthy", "too_early")
+_MOST_RUNS = 6  # of one folder; each has a colour
 _SPIKES_IN_A_PACK = 50
 _MOST_RECURRING = 1_000  # of each kind; the download has them all
 # Downloads get the room that the rest leaves of this size, and never less than the least.
@@ -45,6 +47,7 @@ class Subject:
     conclusion: Conclusion
 
 
+@command.reporting_errors
 def main(argv: Sequence[str]) -> int:
     parser = command.parser_for("report", _DESCRIPTION)
     parser.add_argument("others", metavar="OTHER", type=Path, nargs="*", help="runs to lay over the first")
@@ -52,30 +55,29 @@ def main(argv: Sequence[str]) -> int:
         "--output", type=Path, default="gradloc_report.html", metavar="FILE", help="the page (default: %(default)s)"
     )
     arguments = parser.parse_intermixed_args(argv)
-    output, paths = arguments.output.expanduser(), [arguments.path, *arguments.others]
-    command.tolerate_any_encoding()
-    if command.refuse_own_data(output, paths, "report.html"):
-        return command.BAD_INPUT
+    output = arguments.output.expanduser()
+    found = [command.read_runs(path, arguments) for path in (arguments.path, *arguments.others)]
+    runs = [run for of_path in found for run in of_path[:_MOST_RUNS]]
+    command.refuse_own_data(output, runs, "report.html")
+    if arguments.others and (empty := next((run for run in runs if run.is_empty), None)):
+        raise Unusable(words.summary(empty))
+    for of_path in (of_path for of_path in found if of_path[_MOST_RUNS:]):
+        names = ", ".join(run.name for run in of_path[_MOST_RUNS:])
+        of_path[0].log.notes.append(f"{of_path[0].path} holds more runs, which --run ID shows: {names}.")
+    subjects = [Subject(name, run, run.diagnosis.conclusion) for name, run in zip(_names(runs), runs, strict=True)]
+    partings = [(other, compare.parting(runs[0], other.run)) for other in subjects[1:]]
+    page = _render(subjects, partings)
     try:
-        runs = [load(path) for path in paths]
-        if arguments.others and (empty := next((run for run in runs if run.is_empty), None)):
-            raise Unreadable(words.summary(empty))
-        named = zip(_names(runs), runs, strict=True)
-        subjects = [Subject(name, run, conclusion_of(run)) for name, run in named]
-        partings = [(other, compare.parting(runs[0], other.run)) for other in subjects[1:]]
-        page = _render(subjects, partings)
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_bytes(page.encode())
-    except Unreadable as error:
-        command.complain(str(error))
-        return command.BAD_INPUT
     except OSError as error:
-        command.complain(f"Cannot write {output}: {error.strerror}. Give --output a file in a writable folder.")
-        return command.BAD_INPUT
+        raise Unusable(f"Cannot write {output}: {error.strerror}. Give --output a file in a writable folder.") from None
+    command.name_skipped(runs)
     for each in subjects:
-        command.name_skipped(each.run.skipped)
         state = "" if each.run.is_empty else f"{words.state(each.conclusion)}. "
         print(printable(f"{each.name}: " * bool(partings) + state + words.summary(each.run)))
+        for note in () if each.run.is_empty else each.run.log.notes:
+            print(printable(note))
     for other, parting in partings:
         print(printable(f"{subjects[0].name} against {other.name}: {' '.join(parting.sentences)}"))
     print(printable(f"Report: {output}"))
@@ -83,12 +85,13 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _names(runs: Sequence[Run]) -> list[str]:
-    """Each folder's path, without the ends that all of them share."""
-    paths = [run.folder.resolve().parts for run in runs]
+    """Each run's path, without the ends that all of them share."""
+    places = [(run.folder if run.watched else run.path).resolve().parts for run in runs]
+    paths = [(*place, f"run {run.name}") if run.shares_path else place for run, place in zip(runs, places, strict=True)]
     if len(set(paths)) < len(paths):
         return [f"run {number}" for number in range(1, len(runs) + 1)]
     if len(paths) == 1:
-        return [paths[0][-2] if paths[0][-1] == "bisect_dump" else paths[0][-1]]
+        return [paths[0][-2] if paths[0][-1] == DUMP_FOLDER else paths[0][-1]]
     start = min(len(os.path.commonprefix(paths)), min(map(len, paths)) - 1)
     paths = [path[start:] for path in paths]
     while all(path[1:] and path[-1] == paths[0][-1] for path in paths):
@@ -117,15 +120,19 @@ def _render(subjects: Sequence[Subject], partings: Sequence[tuple[Subject, compa
     run, usual = main.run, profiles.usual(main.run, main.conclusion)
     every = patterns.recurring(run.listed)
     recurring = {title: entries[:_MOST_RECURRING] for title, entries in every.items()}
-    timelines = [
-        timeline.timeline(each.run, each.conclusion) | {"name": timeline.label(each.name)} for each in subjects
-    ]
+    timelines = [timeline.timeline(each.run) | {"name": timeline.label(each.name)} for each in subjects]
+    drawn = {key for each in timelines for key in each["metrics"]}
+    if run.listed or any(each["norm"]["x"] for each in timelines):
+        drawn.add(glossary.NORM)
+    of_symptoms = (symptom["metric"] for each in timelines for symptom in each["symptoms"])
+    panels = [key for key in glossary.panels(of_symptoms) if key in drawn]
     data: dict[str, Any] = {
         "runs": timelines,
         "main": next(index for index, each in enumerate(subjects) if each is main),
         "partings": [parting.step for _, parting in partings if parting.step is not None],
-        "panels": [[key, glossary.metric(key)[0]] for key in glossary.MAIN_METRICS],
-        "metrics": timeline.metric_names(timelines, main.conclusion.cause),
+        "panels": [[key, timeline.label(glossary.metric(key)[0]).replace("<br>", " ")] for key in panels],
+        "metrics": timeline.metric_names(drawn - {*panels}, main.conclusion.cause),
+        "loggedAs": {key: glossary.own_key(key) for key in drawn} if run.health else {},
         "marks": timeline.spike_marks(run),
         "spikes": payload.entries(run),
         "recurring": payload.recurrences(recurring),
@@ -139,6 +146,7 @@ def _render(subjects: Sequence[Subject], partings: Sequence[tuple[Subject, compa
     return environment.get_template("page.html").render(
         subjects=subjects,
         main=main,
+        panels=panels,
         partings=partings,
         data=data,
         unlisted=sum(len(every[title]) - len(entries) for title, entries in recurring.items()),

@@ -8,7 +8,7 @@ from typing import Any
 
 from gradloc._record import Blamed, Factor, Record, Token
 from gradloc._tools.report import words
-from gradloc._tools.report.load import Spike
+from gradloc._tools.report.run import Spike
 
 
 @dataclass(frozen=True)

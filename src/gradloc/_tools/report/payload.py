@@ -13,10 +13,11 @@ import msgspec
 
 from gradloc._record import Conclusion, OfOneStep
 from gradloc._tools.report import glossary, patterns, profiles, tables, words
-from gradloc._tools.report.load import Run
+from gradloc._tools.report.run import Run
 from gradloc._tools.report.timeline import finite, label
 
 _MOST_PROFILES, _MOST_LABELS = 200, 8
+_MOST_STEPS = 20_000  # in the table of metrics. A longer one would hardly fit, and takes seconds to try.
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,9 @@ def downloads(run: Run, room: int) -> Sequence[Download]:
     offered = []
     for name, make in tables.TABLES.items():
         file, packed = _Room(room * 3 / 4), None
+        if name == "metrics" and len(run.steps) > _MOST_STEPS:
+            offered.append(Download(name, glossary.TABLES[name], None))
+            continue
         try:
             with gzip.open(file, "wt", 6, encoding=tables.CSV_ENCODING, newline="") as text:
                 if not tables.write_csv(make(run), text):

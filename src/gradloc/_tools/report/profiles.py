@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from statistics import median
 
 from gradloc._record import Conclusion, LabelShare, OfOneStep, Profile, Record
+from gradloc._runlog.attempts import ORDINARY
 from gradloc._tools.report import glossary, words
-from gradloc._tools.report.attempts import ORDINARY
-from gradloc._tools.report.load import Run
+from gradloc._tools.report.run import Run
 
 _OTHERS, _POLICY = "all others", "policy"
 _BANDED = ("position", "probability", "rollout_ratio", "policy_ratio")

@@ -1,55 +1,73 @@
 """`gradloc show`: how a run went, and its spikes, in the terminal."""
 
 import json
-import os
-import shlex
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
+from functools import partial
 
 from rich.console import Console
 
-from gradloc._tools.report import command, profiles, terminal, words
-from gradloc._tools.report.checkpoints import way_back
-from gradloc._tools.report.explain import conclusion_of, print_conclusion
-from gradloc._tools.report.load import Run, Spike, Unreadable, load
+from gradloc._runlog.errors import Unusable
+from gradloc._tools.report import command, glossary, profiles, terminal, words
+from gradloc._tools.report.run import Run
+from gradloc._tools.report.terminal_conclusion import print_runs
 from gradloc._tools.report.terminal_run import print_run
 from gradloc._tools.report.terminal_spike import Extent, print_spikes
 
 _NO_SUCH_STEP = 1
 
 
+@command.reporting_errors
 def main(argv: Sequence[str]) -> int:
     parser = command.parser_for("show", "Say how a run went and list its spikes, or show those of one step in full.")
-    of_step = f"show the spikes and the profile of global step N; exit with status {_NO_SUCH_STEP} if it has none"
+    of_step = (
+        "show the spikes and the profile of global step N, or without GradLoc in the run what the trainer logged; "
+        f"exit with status {_NO_SUCH_STEP} if it has none"
+    )
     parser.add_argument("--step", type=int, metavar="N", help=of_step)
     parser.add_argument(
         "--path", dest="search_path", action="store_true", help="with a spike, list its search's probes"
     )
-    parser.add_argument("--all", action="store_true", help="fold nothing: every spike, culprit and facet")
+    parser.add_argument("--all", action="store_true", help="fold nothing: every run, spike, culprit and facet")
     parser.add_argument("--json", action="store_true", help="print the records as one JSON array, for scripts")
     arguments = parser.parse_args(argv)
-    command.tolerate_any_encoding()
-    try:
-        run = load(arguments.path)
-    except Unreadable as error:
-        command.complain(str(error))
-        return command.BAD_INPUT
-
-    spikes = [spike for spike in run.spikes if arguments.step in (None, spike.record.global_step)]
-    found = bool(spikes)
+    runs = command.read_runs(arguments.path, arguments)
+    found = any(arguments.step in (None, spike.record.global_step) for run in runs for spike in run.spikes)
     if arguments.json:
-        _print_json(spikes, run)
-    elif arguments.step is not None or (arguments.path.is_file() and not run.health):
-        usual = profiles.usual(run, conclusion_of(run))
-        print_spikes(Console(), spikes, usual, Extent(arguments.all, arguments.search_path))
-        found |= _print_profiles(run, arguments.step, usual, whole=arguments.all)
+        _print_json(runs, arguments.step)
+    elif arguments.step is not None or (arguments.path.is_file() and not runs[0].steps):
+        found = sum(_print_step(run, arguments) for run in runs) > 0
+    elif runs[0].is_empty:
+        Console().print(terminal.plain(words.summary(runs[0])), soft_wrap=True)
     else:
-        _print_overview(run, whole=arguments.all)
-    command.name_skipped(run.skipped)
+        print_runs(runs, partial(print_run, whole=arguments.all), arguments.all)
+        _print_hints(runs[0])
+    command.name_skipped(runs)
     if arguments.step is not None and not found:
-        command.complain(_no_such_step(run, arguments.step))
+        for run in runs:
+            command.complain(f"Run {run.name}: " * run.shares_path + _no_such_step(run, arguments.step))
         return _NO_SUCH_STEP
-    return command.BAD_INPUT if run.skipped and run.is_empty else 0
+    return command.BAD_INPUT if runs[0].skipped and runs[0].is_empty else 0
+
+
+def _print_step(run: Run, arguments: Namespace) -> bool:
+    """Returns whether the run has anything of that step."""
+    console, step = Console(), arguments.step
+    if run.shares_path:
+        console.rule(terminal.plain(f"Run {run.name}", "bold"), align="left")
+    if not run.watched:
+        values = next((row.values for row in run.log.rows if row.step == step), {})
+        if values:
+            pairs = ((glossary.metric(name)[0], words.number(value)) for name, value in values.items())
+            terminal.section(console, f"Step {step}", terminal.pairs(pairs))
+        return bool(values)
+    spikes = [spike for spike in run.spikes if step in (None, spike.record.global_step)]
+    if not spikes and not any(step in (None, each.record.global_step) for each in run.profiles):
+        return False
+    usual = profiles.usual(run, run.diagnosis.conclusion)
+    print_spikes(console, spikes, usual, Extent(arguments.all, arguments.search_path))
+    return _print_profiles(run, step, usual, whole=arguments.all) or bool(spikes)
 
 
 def _print_profiles(run: Run, step: int | None, usual: profiles.Usual, *, whole: bool) -> bool:
@@ -61,38 +79,36 @@ def _print_profiles(run: Run, step: int | None, usual: profiles.Usual, *, whole:
     return bool(records)
 
 
-def _print_overview(run: Run, *, whole: bool) -> None:
-    console = Console()
-    if run.is_empty:
-        console.print(terminal.plain(words.summary(run)), soft_wrap=True)
-        return
-    conclusion = conclusion_of(run)
-    print_conclusion(console, conclusion, way_back(run.folder, conclusion).advice)
-    print_run(console, run, conclusion, whole=whole)
-    folder = shlex.quote(str(run.folder))
-    hints = [f"One spike: gradloc show {folder} --step {spike.record.global_step}" for spike in run.alarms[:1]]
+def _print_hints(run: Run) -> None:
+    console, show = Console(), words.command_for("show", run)
+    hints = [f"One spike: {show} --step {spike.record.global_step}" for spike in run.alarms[:1]]
     console.print()
-    for hint in (*hints, f"As a page: gradloc report {folder}"):
+    for hint in (*hints, f"As a page: {words.command_for('report', run)}"):
         console.print(terminal.plain(hint, "dim"), soft_wrap=True)
 
 
-def _print_json(spikes: list[Spike], run: Run) -> None:
+def _print_json(runs: Sequence[Run], step: int | None) -> None:
     """One record at a time, since a run's texts can fill hundreds of megabytes. The output is ASCII."""
+    # Forks share their early records. One counts as abandoned only if no run keeps it.
+    spikes = {spike.file: spike for run in runs for spike in run.spikes}
+    spikes |= {spike.file: spike for run in runs for spike in run.spikes if not spike.abandoned}
     separator = "\n"
-    try:
-        sys.stdout.write("[")
-        for spike in spikes:
-            try:
-                sys.stdout.write(separator + json.dumps(spike.stored()))
-                separator = ",\n"
-            except Unreadable as error:
-                run.skipped.append(f"{spike.file.name}: {error}")
-        print("\n]", flush=True)
-    except BrokenPipeError:  # The reader, such as `head`, has had enough. Keep Python's last flush quiet too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.stdout.write("[")
+    for spike in (spike for spike in spikes.values() if step in (None, spike.record.global_step)):
+        try:
+            sys.stdout.write(separator + json.dumps(spike.stored()))
+            separator = ",\n"
+        except Unusable as error:
+            runs[0].skipped.append(f"{spike.file.name}: {error}")
+    print("\n]")
+    if runs[0].steps and not runs[0].watched:
+        command.complain("A trainer's log holds no records of spikes. `gradloc explain --json` gives its conclusion.")
 
 
 def _no_such_step(run: Run, step: int) -> str:
+    if run.steps and not run.watched:
+        logged = f"it has {words.count(len(run.steps), 'step')}, from {run.steps[0]} to {run.steps[-1]}"
+        return f"The log has no step {step}: {logged}." if step not in run.steps else f"Step {step} has no record."
     if any(update[0] == step for update in run.unrecorded):
         return f"Step {step} spiked, but {run.folder} has no readable record of it."
     if any(update[0] == step for update in run.ordinary):

@@ -1,17 +1,20 @@
 """A run as flat tables, for `gradloc export` and the page's downloads."""
 
 import csv
+import heapq
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from operator import itemgetter
 from typing import Any, TextIO
 
-from gradloc._record import Blamed, Culprit, OfOneStep, Token
+from gradloc._record import Blamed, Culprit, HealthLine, OfOneStep, Token
 from gradloc._tools.data import cells
 from gradloc._tools.report import patterns, words
-from gradloc._tools.report.load import Run, Spike
+from gradloc._tools.report.run import Run, Spike
 
 CSV_ENCODING = "utf-8-sig"  # Without the mark, Excel reads a CSV file in the local code page.
 
@@ -62,15 +65,26 @@ def samples(run: Run) -> Table:
 
 
 def metrics(run: Run) -> Table:
-    """Each line of the health log, with a column for each metric."""
-    lines = [(line, True) for rollback in run.rollbacks for line in rollback.abandoned]
-    lines = sorted(lines + [(line, False) for line in run.health], key=lambda pair: pair[0].global_step)
-    names = sorted(set[str]().union(*(line.metrics for line, _ in lines)))
-    rows = (
-        {**line.metrics, "global_step": line.global_step, "abandoned": undone, "time": line.time}
-        for line, undone in lines
+    """Each step. GradLoc's metrics have the names that it logs, and a trainer's those of the table of metrics."""
+    theirs = {name for row in run.trainers.rows for name in row.values} if run.trainers else set()
+    if not run.health:
+        columns = {"global_step": int} | dict.fromkeys(sorted(theirs), float)
+        return Table(columns, (row.values | {"global_step": row.step} for row in run.log.rows))
+
+    def cells(step: int, line: HealthLine | None, values: dict[str, float], *, undone: bool) -> Row:
+        own: Row = {**line.metrics, "time": line.time} if line else {}
+        return own | {name: values.get(name) for name in theirs} | {"global_step": step, "abandoned": undone}
+
+    lost = run.health.with_places(sorted(place for each in run.rollbacks for place in each.abandoned.places()))
+    names = set(theirs)
+    for line in chain(lost, run.health):
+        names.update(line.metrics)
+    rows = heapq.merge(
+        (cells(line.global_step, line, {}, undone=True) for line in lost),
+        (cells(row.step, row.line, row.values, undone=False) for row in run.log.rows),
+        key=itemgetter("global_step"),
     )
-    return Table({"global_step": int, "abandoned": bool, "time": str} | dict.fromkeys(names, float), rows)
+    return Table({"global_step": int, "abandoned": bool, "time": str} | dict.fromkeys(sorted(names), float), rows)
 
 
 def profiles(run: Run) -> Table:
@@ -103,6 +117,16 @@ def recurring(run: Run) -> Table:
 TABLES: dict[str, Callable[[Run], Table]] = {
     make.__name__: make for make in (samples, recurring, culprits, profiles, metrics)
 }
+
+
+def of_runs(name: str, runs: Sequence[Run]) -> Table:
+    """A table of one run, or of several with a last column that says which each row is of."""
+    tables = [TABLES[name](run) for run in runs]
+    if len(runs) == 1:
+        return tables[0]
+    columns = {column: kind for table in tables for column, kind in table.columns.items()} | {"run": str}
+    rows = (row | {"run": run.name} for run, table in zip(runs, tables, strict=True) for row in table.rows)
+    return Table(columns, rows)
 
 
 def write_csv(table: Table, file: TextIO) -> int:

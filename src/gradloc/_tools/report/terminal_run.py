@@ -1,17 +1,18 @@
 """A whole run in the terminal: what follows its conclusion."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import median
+from itertools import groupby
+from statistics import median_low
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gradloc._record import Conclusion, HealthLine
 from gradloc._tools.report import glossary, overview, patterns, profiles, terminal, words
-from gradloc._tools.report.load import Run, Spike
+from gradloc._tools.report.run import Run, Spike
 from gradloc._tools.report.terminal import plain
 
 _MOST_SPIKES, _FIRST_SPIKES, _LAST_SPIKES = 20, 8, 4
@@ -20,17 +21,19 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 36
 
 
-def print_run(console: Console, run: Run, conclusion: Conclusion, *, whole: bool) -> None:
-    """The curves, the warnings, the profile and the spikes. Unless `whole`, long lists are folded."""
+def print_run(console: Console, run: Run, *, whole: bool) -> None:
+    """The curves, and with GradLoc in the run the warnings, the profile and the spikes. `whole` folds nothing."""
+    conclusion = run.diagnosis.conclusion
+    if len(run.steps) > 1 and (curves := _curves(console, run)).rows:
+        terminal.section(console, f"The run, in {words.steps(run.steps[0], run.steps[-1])}", curves)
+    if not run.watched:
+        return
     console.print()
     console.print(plain(words.summary(run), "bold"), soft_wrap=True)
     for remark in overview.remarks(run):
         console.print(plain(remark))
-    if len(run.health) > 1 and (curves := _curves(console, run.health)).rows:
-        span = words.steps(run.health[0].global_step, run.health[-1].global_step)
-        terminal.section(console, f"The run, in {span}", curves)
-    if repeated := overview.warnings(run):
-        rows = ((f"step {each.steps[0]}", f"{each.first} {each.again}".strip()) for each in repeated)
+    if run.warnings:
+        rows = ((f"step {each.steps[0]}", f"{each.first} {each.again}".strip()) for each in run.warnings)
         terminal.section(console, "Warnings", terminal.pairs(rows))
     if steps := profiles.series(run):
         chosen = steps[profiles.most_telling(steps, conclusion)]
@@ -97,34 +100,49 @@ def _print_spikes(console: Console, spikes: list[Spike], *, whole: bool) -> None
     console.print(terminal.pairs((term, plain(meaning, "dim")) for term, meaning in legend))
 
 
-def _curves(console: Console, health: list[HealthLine]) -> Table:
+def _curves(console: Console, run: Run) -> Table:
+    """A line for each main metric and each symptom's. A mark under it shows where a symptom began."""
+    symptoms, width = run.diagnosis.symptoms, min(len(run.steps), _CURVE_WIDTH)
+    points: dict[str, list[float | str]] = {key: [] for key in glossary.panels(each.metric for each in symptoms)}
+    first, last = dict[str, float](), dict[str, float]()
+    for _, stretch in groupby(enumerate(run.log.rows), key=lambda pair: pair[0] * width // len(run.steps)):
+        values = defaultdict(list)
+        for _, row in stretch:
+            for key in points.keys() & row.values.keys():
+                values[key].append(row.values[key])
+        for key, curve in points.items():
+            curve.append(_point(values[key], peaks=key == glossary.NORM))
+            if values[key]:
+                first[key], last[key] = first.get(key, values[key][0]), values[key][-1]
     table = terminal.table("", ">First", "", ">Last")
-    for key in glossary.MAIN_METRICS:
-        values = [line.metrics.get(key) for line in health]
-        if known := [value for value in values if value is not None]:
-            curve = "" if console.options.ascii_only else _sparkline(values, peaks=key == glossary.NORM)
-            table.add_row(
-                *map(plain, (glossary.metric(key)[0], words.number(known[0]), curve, words.number(known[-1])))
-            )
+    table.columns[2].no_wrap = True
+    for key in (key for key in points if key in first):
+        curve_text = plain("" if console.options.ascii_only else _sparkline(points[key]))
+        for onset in (each.since_step for each in symptoms if each.metric == key):
+            place = min(bisect_left(run.steps, onset) * width // len(run.steps), width - 1)
+            label = f"step {onset}"
+            mark = f"{label} ^".rjust(place + 1) if place > len(label) else " " * place + f"^ {label}"
+            curve_text += Text("\n") + plain(mark, "red")
+        cells = glossary.metric(key)[0], words.number(first[key])
+        table.add_row(*map(plain, cells), curve_text, plain(words.number(last[key])))
     return table
 
 
-def _sparkline(values: list[float | None], *, peaks: bool) -> str:
-    """Each character is the median of its steps, or with `peaks` their largest, on a logarithmic scale.
+def _point(values: list[float], *, peaks: bool) -> float | str:
+    """The median of a stretch of steps, or with `peaks` their largest, on a logarithmic scale.
 
     A zero there reads 0, and anything that is not finite reads x.
     """
-    width = min(len(values), _CURVE_WIDTH)
-    parts = (values[len(values) * index // width : len(values) * (index + 1) // width] for index in range(width))
-    points: list[float | str] = []
-    for part in ([value for value in part if value is not None] for part in parts):
-        if not part or not all(map(math.isfinite, part)):
-            points.append("x" if part else " ")
-        elif peaks:
-            points.append(math.log(max(part)) if max(part) > 0 else "0")
-        else:
-            points.append(float(median(part)))
-    heights = [point for point in points if isinstance(point, float)]
+    if not values or not all(map(math.isfinite, values)):
+        return "x" if values else " "
+    if peaks:
+        return math.log(max(values)) if max(values) > 0 else "0"
+    return median_low(values)
+
+
+def _sparkline(points: list[float | str]) -> str:
+    halves = [point if isinstance(point, str) else point / 2 for point in points]  # Their range cannot overflow.
+    heights = [point for point in halves if isinstance(point, float)]
     low = min(heights, default=0)
-    scale = (len(_LEVELS) - 1) / (max(heights, default=0) - low or 1)
-    return "".join(point if isinstance(point, str) else _LEVELS[round((point - low) * scale)] for point in points)
+    span, top = max(heights, default=0) - low or 1, len(_LEVELS) - 1
+    return "".join(point if isinstance(point, str) else _LEVELS[round((point - low) / span * top)] for point in halves)

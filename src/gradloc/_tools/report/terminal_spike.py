@@ -11,9 +11,10 @@ from rich.table import Table
 from rich.text import Text
 
 from gradloc._record import Advice, Blamed, Input, Record, RowText, Token
+from gradloc._runlog.errors import Unusable
 from gradloc._tools.report import excerpt, glossary, patterns, terminal, words
-from gradloc._tools.report.load import Spike, Unreadable
 from gradloc._tools.report.profiles import Usual
+from gradloc._tools.report.run import Spike
 from gradloc._tools.report.terminal import plain
 from gradloc._tools.report.terminal_run import spike_table
 
@@ -53,7 +54,7 @@ def _print_spike(console: Console, spike: Spike, usual: Usual, extent: Extent, a
     notes = words.caveats(record)
     try:
         texts = spike.texts()
-    except Unreadable as error:
+    except Unusable as error:
         texts = {}
         notes.append(f"The texts in {spike.file.name} are left out: {error}.")
 

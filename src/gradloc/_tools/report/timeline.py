@@ -8,14 +8,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradloc._record import Conclusion, HealthLine, Record
-from gradloc._tools.report import glossary, overview, words
+from gradloc._record import Record
+from gradloc._runlog.log import Row
+from gradloc._runlog.merge import own_log
+from gradloc._tools.report import glossary, words
 from gradloc._tools.report.checkpoints import way_back
-from gradloc._tools.report.load import Run, Update
+from gradloc._tools.report.run import Run, Update
 
 # A longer curve is cut into stretches, and each keeps its lowest and highest point.
 _MOST_POINTS = 4_000
 _AROUND_ONSET = 200
+_ROWS_AT_ONCE = 4_000  # after which the curves are thinned, so that memory does not grow with the run
+_EACH_NORM, _EACH_LIMIT = "\0norm", "\0limit"  # the keys of the curves with a point for each optimizer step
 
 
 @dataclass
@@ -24,39 +28,51 @@ class _Series:
 
     x: list[float] = field(default_factory=list)
     y: list[float] = field(default_factory=list)
+    thinned: int = 0  # how many of the points are final
+    dropped: int = 0
 
     def add(self, x: float, y: float | None) -> None:
         if y is not None:
             self.x.append(x)
             self.y.append(y)
 
+    def thin(self, progress: float, onset: int | None) -> None:
+        """Thin the points that are new, as much as the whole curve will need. `progress` is the part that is read."""
+        start, end = self.thinned, len(self.x)
+        expected = (end + self.dropped) / progress
+        if expected > _MOST_POINTS and start < end:
+            width = math.ceil(2 * expected / _MOST_POINTS)
+            stretches = (range(first, min(first + width, end)) for first in range(start, end, width))
+            kept = sorted({start, end - 1}.union(*(_outline(self, stretch, onset) for stretch in stretches)))
+            self.x[start:], self.y[start:] = [self.x[place] for place in kept], [self.y[place] for place in kept]
+            self.dropped += end - len(self.x)
+        self.thinned = len(self.x)
 
-def timeline(run: Run, conclusion: Conclusion) -> dict[str, Any]:
+
+def timeline(run: Run) -> dict[str, Any]:
     """Each metric, the norm and threshold of each optimizer step, and what is marked on them."""
-    onset = conclusion.since_step
+    onset = run.diagnosis.conclusion.since_step
+    standing = _read_curves(run.log.rows, len(run.steps), onset)
     lost = [rollback.abandoned for rollback in run.rollbacks]
-    standing, undone = _by_metric(run.health), [_by_metric(lines) for lines in lost]
-
-    metrics = {
-        words.safe(name): _curve(series, onset) | {"abandoned": _curve(_apart(each[name] for each in undone), onset)}
-        for name, series in standing.items()
-    }
-    norm = _curve(_each_step(run.health, "grad_norm"), onset)
-    norm["abandoned"] = _curve(_apart(_each_step(lines, "grad_norm") for lines in lost), onset)
-    limits = _each_step(run.health, "norm_threshold")
+    undone = _read_curves((row for lines in lost for row in own_log(lines, run.named).rows), sum(map(len, lost)), None)
+    limits = standing.pop(_EACH_LIMIT, _Series())
     for record in () if run.health else (spike.record for spike in run.alarms):
         limits.add(record.global_step, record.norm_threshold)
-    checkpoint = way_back(run.folder, conclusion).checkpoint
+    curves = {key: _curve(standing[key]) | {"abandoned": _curve(undone[key])} for key in {_EACH_NORM, *standing}}
+    checkpoint = way_back(run).checkpoint
     return {
-        "metrics": metrics,
-        "norm": norm,
-        "threshold": _curve(limits, onset),
-        "thinned": norm["thinned"] or any(curve["thinned"] for curve in metrics.values()),
+        "thinned": any(curve["thinned"] for curve in curves.values()),
+        "norm": curves.pop(_EACH_NORM),
+        "metrics": {words.safe(key): curves[key] for key in sorted(curves)},
+        "threshold": _curve(limits),
         "onset": onset,
         "checkpoint": checkpoint.step if checkpoint else None,
-        "warnings": [
-            {"x": each.steps[0], "text": label(f"Step {each.steps[0]}", each.first)} for each in overview.warnings(run)
+        "symptoms": [
+            {"metric": words.safe(each.metric), "since": each.since_step, "until": each.until_step}
+            | {"name": label(f"{words.name(each.name)}, from step {each.since_step}")}
+            for each in run.diagnosis.symptoms
         ],
+        "warnings": [{"x": each.steps[0], "text": label(f"Step {each.steps[0]}", each.first)} for each in run.warnings],
     }
 
 
@@ -64,7 +80,7 @@ def spike_marks(run: Run) -> dict[str, Any]:
     """Where each record stands on the chart of the norm, and each alarm that has no record."""
     wanted = {spike.record.global_step for spike in run.listed} | {update[0] for update in run.unrecorded}
     inside: dict[int, set[Update]] = defaultdict(set)
-    for line in (line for line in run.health if line.global_step in wanted):
+    for line in run.health.with_places(place for place in run.health.places() if place[0] in wanted):
         inside[line.global_step] = {(line.global_step, step.epoch, step.mini_batch) for step in line.steps}
     for spike in run.listed:
         inside[spike.record.global_step].add(spike.record.update)
@@ -79,17 +95,16 @@ def spike_marks(run: Run) -> dict[str, Any]:
         marks.append({"x": round(x[record.update] + offset, 4), "y": finite(record.grad_norm), "text": text})
     missing = sorted(run.unrecorded)
     missing = missing[:: math.ceil(len(missing) / _MOST_POINTS) or 1]
-    unrecorded = [{"x": round(x[each], 4), "y": finite(run.logged_spikes[each].grad_norm)} for each in missing]
+    unrecorded = [{"x": round(x[each], 4), "y": finite(run.events.spikes[each])} for each in missing]
     return {"spikes": marks, "unrecorded": unrecorded}
 
 
-def metric_names(timelines: Iterable[dict[str, Any]], cause: str | None) -> dict[str, tuple[str, str]]:
-    """The plain name and meaning of each metric that has a value. The one that shows `cause` comes first."""
-    keys = {key for each in timelines for key in each["metrics"]} - set(glossary.MAIN_METRICS)
+def metric_names(keys: Iterable[str], cause: str | None) -> dict[str, tuple[str, str]]:
+    """The plain name and meaning of each metric. The one that shows `cause` comes first."""
     groups = (glossary.EVIDENCE.get(cause or "", "update/"), "update/", "health/", "discrepancy/", "pipeline/", "")
 
     def place(key: str) -> tuple[list[bool], bool, str]:
-        short = key.removeprefix("gradloc/")
+        short = glossary.own_key(key).removeprefix("gradloc/")
         return [not short.startswith(group) for group in groups], short != groups[0], glossary.metric(key)[0]
 
     return {key: glossary.metric(key) for key in sorted(keys, key=place)}
@@ -120,44 +135,33 @@ def finite(value: float | None, digits: int = 5) -> float | None:
     return float(f"{value:.{digits}g}") if value is not None and abs(value) < 1e300 else None
 
 
-def _by_metric(lines: Sequence[HealthLine]) -> defaultdict[str, _Series]:
-    found = defaultdict[str, _Series](_Series)
-    for line in lines:
-        for name, value in line.metrics.items():
-            if value is not None:
-                found[name].add(line.global_step, value)
+def _read_curves(rows: Iterable[Row], count: int, onset: int | None) -> defaultdict[str, _Series]:
+    """Every curve, from `count` rows. Where the steps go back, the curves break."""
+    found, last = defaultdict[str, _Series](_Series), -math.inf
+    for number, row in enumerate(rows, 1):
+        for series in found.values() if row.step <= last else ():
+            series.add(last, math.nan)
+        step = last = row.step
+        for key, value in glossary.series(row).items():
+            series = found[key]
+            series.x.append(step)
+            series.y.append(value)
+        updates = row.line.steps if row.line else ()
+        for index, update in enumerate(updates):  # Those of global step N lie evenly from N towards N + 1.
+            found[_EACH_NORM].add(step + index / len(updates), update.grad_norm)
+            found[_EACH_LIMIT].add(step + index / len(updates), update.norm_threshold)
+        if not updates:
+            found[_EACH_NORM].add(step, row.values.get(glossary.NORM))
+        for series in found.values() if number % _ROWS_AT_ONCE == 0 or number == count else ():
+            series.thin(number / count, onset)
     return found
 
 
-def _each_step(lines: Sequence[HealthLine], name: str) -> _Series:
-    """The optimizer steps of global step N lie evenly from N towards N + 1."""
-    series = _Series()
-    for line in lines:
-        for index, step in enumerate(line.steps):
-            series.add(line.global_step + index / len(line.steps), getattr(step, name))
-    return series
-
-
-def _apart(several: Iterable[_Series]) -> _Series:
-    """As one, with a break after each."""
-    joined = _Series()
-    for each in (each for each in several if each.x):
-        joined.x += [*each.x, each.x[-1]]
-        joined.y += [*each.y, math.nan]
-    return joined
-
-
-def _curve(series: _Series, onset: int | None) -> dict[str, Any]:
+def _curve(series: _Series) -> dict[str, Any]:
     """`bad` lists the steps whose value is not finite, where the line breaks."""
-    count = len(series.x)
-    kept: Sequence[int] = range(count)
-    if count > _MOST_POINTS:
-        width = math.ceil(2 * count / _MOST_POINTS)
-        stretches = (kept[start : start + width] for start in range(0, count, width))
-        kept = sorted({0, count - 1}.union(*(_outline(series, stretch, onset) for stretch in stretches)))
-    xs, ys = [round(series.x[place], 4) for place in kept], [finite(series.y[place]) for place in kept]
+    xs, ys = [round(x, 4) for x in series.x], list(map(finite, series.y))
     bad = [x for x, y in zip(xs, ys, strict=True) if y is None]
-    return {"x": xs, "y": ys, "bad": bad, "thinned": len(kept) < count}
+    return {"x": xs, "y": ys, "bad": bad, "thinned": series.dropped > 0}
 
 
 def _outline(series: _Series, stretch: Sequence[int], onset: int | None) -> Sequence[int]:

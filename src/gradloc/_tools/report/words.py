@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from gradloc._record import Advice, Blamed, Conclusion, Culprit, Input, Missing, OfOneStep, Record, Token
+from gradloc._runlog.attempts import ORDINARY
+from gradloc._storage import HEALTH_FILE
 from gradloc._text import printable
-from gradloc._tools.report.attempts import ORDINARY
 from gradloc._tools.report.glossary import FACTS, VERDICTS
-from gradloc._tools.report.load import HEALTH_LOG, RECORDS, Run
+from gradloc._tools.report.load import RECORDS
+from gradloc._tools.report.run import Run
 
 UNDEFINED = "–"
 
@@ -30,6 +32,7 @@ _REASONS = {
 }
 _STATES = {
     "healthy": "The run is healthy",
+    "flat": "The run is flat",
     "at_risk": "The run is at risk",
     "failed": "The run has failed",
     "too_early": "It is too early to judge the run",
@@ -294,14 +297,22 @@ def summary(run: Run) -> str:
         if run.skipped:
             return f"Nothing in {run.folder} could be read."
         return (
-            f"No records ({RECORDS}) and no {HEALTH_LOG} in {run.folder}. GradLoc writes them to bisect_dump_dir, on "
-            "the node of rank 0, once actor_rollout_ref.actor.grad_norm_threshold is auto or a number."
-        )
+            f"No records ({RECORDS}) and no {HEALTH_FILE} in {run.folder}. GradLoc writes them to bisect_dump_dir, on "
+            "the node of rank 0, once actor_rollout_ref.actor.grad_norm_threshold is auto or a number. "
+            + " ".join(run.log.notes)
+        ).strip()
+    if not run.watched:
+        return f"{count(len(run.steps), 'logged step')}."
     total = len(run.alarms) + len(run.unrecorded)
     text = count(total, "spike") if total else "No spikes"
     if run.health:
         text += f" in {count(len(run.health), 'logged step')}"
     if run.unrecorded:
         text += f" ({len(run.unrecorded):,} without a record here)"
-    rules = {warning.rule for _, warning in run.warnings}
-    return text + (f", {count(len(rules), 'warning')}." if rules else ".")
+    return text + (f", {count(len(run.warnings), 'warning')}." if run.warnings else ".")
+
+
+def command_for(name: str, run: Run) -> str:
+    """A command that reads this run and no other."""
+    named = (part for metric, column in run.named.items() for part in ("--metric", f"{metric}={column}"))
+    return shlex.join(["gradloc", name, str(run.path.resolve()), *(["--run", run.name] * run.shares_path), *named])

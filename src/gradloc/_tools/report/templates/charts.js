@@ -2,8 +2,8 @@
 "use strict";
 
 const charts = (() => {
-  const NORM = "gradloc/grad_norm";
-  const [NORM_HEIGHT, SMALL_MARKER] = [170, 5];
+  const NORM = "grad_norm";
+  const [NORM_HEIGHT, SMALL_MARKER, FAR_ABOVE] = [170, 5, 30];
   const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
   const column = (points, key) => points.map((point) => point[key]);
   const extent = (values) => [values.reduce((a, b) => Math.min(a, b), Infinity), values.reduce((a, b) => Math.max(a, b), -Infinity)];
@@ -12,6 +12,7 @@ const charts = (() => {
   const axis = (own) => ({ gridcolor: colour("line"), linecolor: colour("line"), zeroline: false, ...own });
   const yAxis = (own) => axis({ exponentformat: "e", fixedrange: true, ...own });
   const ofMain = (run, name) => (run.runs.length > 1 ? `${name} (${run.runs[run.main].name})` : name);
+  const scaleOf = (key) => (key === "reward" || key === "validation" ? linearScale : fittingScale);
   let normScale = null;
 
   function draw(element, traces, { xaxis, ...rest }) {
@@ -66,6 +67,13 @@ const charts = (() => {
     const span = high - low || Math.abs(high) || 1;
     const range = [low - 0.1 * span, high + (withBad ? 0.3 : 0.1) * span];
     return { axis: yAxis({ range, nticks: 4 }), place: (value) => value, top: high + 0.2 * span };
+  }
+
+  // A few values far above the rest would flatten the curve, so those get a logarithmic scale where there is one.
+  function fittingScale(values, withBad) {
+    const sorted = known(values).sort((a, b) => a - b);
+    const flattened = sorted[0] >= 0 && sorted[sorted.length >> 1] > 0 && sorted.at(-1) > FAR_ABOVE * sorted[sorted.length >> 1];
+    return (flattened ? logScale : linearScale)(values, withBad);
   }
 
   function stepAxis(run) {
@@ -172,22 +180,38 @@ const charts = (() => {
     return { scale, traces };
   }
 
-  // Reward, entropy, length and the norm, one above the other on one axis of steps.
+  // Each symptom of one metric: a shaded stretch of its panel, and its name above the onset.
+  function symptoms(run, key, yaxis, [left, right]) {
+    const own = run.runs.flatMap((each, index) => each.symptoms.filter(({ metric }) => metric === key).map((one) => ({ ...one, index })));
+    const shade = (index) => colour(run.runs.length > 1 ? `run${index % 6}` : "spike");
+    const shapes = own.map(({ since, until, index }) => ({
+      type: "rect", x0: since, x1: until ?? right, yref: `${yaxis} domain`, y0: 0, y1: 1, layer: "below",
+      fillcolor: shade(index), opacity: 0.12, line: { width: 0 },
+    }));
+    const annotations = own.map(({ since, name, index }, place) => ({
+      text: name, x: since, xanchor: since - left > 0.75 * (right - left) ? "right" : "left", yref: `${yaxis} domain`, y: 1,
+      yanchor: "top", yshift: -14 * place, showarrow: false, font: { color: shade(index) }, bgcolor: `${colour("card")}cc`,
+    }));
+    return { shapes, annotations };
+  }
+
+  // The main metrics and those of the symptoms, one above the other on one axis of steps. The lowest has the axis `y`.
   function timeline(element, run) {
-    const shown = run.panels.filter(([key]) => key === NORM || run.runs.some((each) => each.metrics[key]));
-    const heights = shown.map(([key]) => (key === NORM ? NORM_HEIGHT : 104));
+    const heights = run.panels.map(([key]) => (key === NORM ? NORM_HEIGHT : 104));
     const total = heights.reduce((a, b) => a + b);
     element.style.height = `${total + (element.clientWidth < 600 ? 150 : 66)}px`;
     const layout = { xaxis: { ...stepAxis(run), anchor: "y" }, shapes: landmarks(run), annotations: [], uirevision: "kept" };
     const steps = element._fullLayout?.xaxis.range ?? layout.xaxis.range;
     let above = 0;
-    const traces = shown.flatMap(([key, name], index) => {
-      const number = key === NORM ? "" : index + 2;
-      const own = key === NORM ? normPanel(run, element, steps) : panel(run, (each) => each.metrics[key], linearScale, `y${number}`);
+    const traces = run.panels.flatMap(([key, name], index) => {
+      const number = index === run.panels.length - 1 ? "" : index + 2;
+      const own = key === NORM ? normPanel(run, element, steps) : panel(run, (each) => each.metrics[key], scaleOf(key), `y${number}`);
       const domain = [Math.max(1 - (above + heights[index]) / total, 0), 1 - (above + 24) / total];
       above += heights[index];
       layout[`yaxis${number}`] = { ...own.scale.axis, domain };
-      layout.annotations.push({
+      const marked = symptoms(run, key, `y${number}`, layout.xaxis.range);
+      layout.shapes.push(...marked.shapes);
+      layout.annotations.push(...marked.annotations, {
         text: `<b>${name}</b>`, xref: "paper", yref: "paper", x: 0, y: domain[1], xanchor: "left", yanchor: "bottom",
         showarrow: false, font: { color: colour("ink") },
       });
@@ -214,7 +238,7 @@ const charts = (() => {
   }
 
   function metric(element, run, key) {
-    const { scale, traces } = panel(run, (each) => each.metrics[key], linearScale, "y");
+    const { scale, traces } = panel(run, (each) => each.metrics[key], scaleOf(key), "y");
     return draw(element, traces, { xaxis: stepAxis(run), yaxis: scale.axis, shapes: landmarks(run) });
   }
 

@@ -22,9 +22,10 @@
 
   function drawRun(state) {
     if (byId("metric")) {
-      const key = choose("metric", state.metric, byId("metric").options[0].value);
+      const linked = Object.keys(run.loggedAs).find((each) => run.loggedAs[each] === state.metric);
+      const key = choose("metric", linked ?? state.metric, byId("metric").options[0].value);
       const meaning = run.metrics[key][1];
-      byId("metric-meaning").textContent = `${key}${meaning && `: ${meaning}`}`;
+      byId("metric-meaning").textContent = `${run.loggedAs[key] ?? key}${meaning && `: ${meaning}`}`;
       update("metric", key, () => charts.metric(byId("metric-chart"), run, key));
     }
     if (!run.profiles) return;
