@@ -81,12 +81,20 @@ def test_data_responses_and_gradlocs_own_files_are_no_logs(tmp_path):
     for name in ("gradloc/health.jsonl", "rollouts/7.jsonl", ".cache/metrics.jsonl"):
         write(tmp_path / name, '{"step": 7, "reward": 1}\n')
     write(tmp_path / "data/train.jsonl", '{"question": "Step 1: add", "score": 1}\n' * 2000)
+    write(tmp_path / "server.log", "warm-up step 3 lr=0.1\n")
     with pytest.raises(NoLog):
         read_log(tmp_path)
     write(tmp_path / "train.csv", "step,reward\n1,0.5\n2,0.6\n", age=1)
     write(tmp_path / "eval.csv", "step,eval_accuracy\n2,0.3\n")
     log = read_log(tmp_path)
-    assert (series(log), series(log, "validation"), log.notes) == ({1: 0.5, 2: 0.6}, {2: 0.3}, [])
+    assert (series(log), series(log, "validation")) == ({1: 0.5, 2: 0.6}, {2: 0.3})
+    assert log.notes == ["eval.csv lies beside the log, and is taken to be of the same run."]
+
+
+def test_exported_charts_are_joined_by_their_runs_name(tmp_path):
+    for age, name in enumerate(["a-tag-critic_score_mean", "b-tag-actor_entropy", "a-tag-actor_grad_norm"]):
+        write(tmp_path / f"run-{name}.csv", "Wall time,Step,Value\n17e8,1,0.5\n", age)
+    assert [row.values for row in read_log(tmp_path).rows] == [{"reward": 0.5, "grad_norm": 0.5}]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ SAVED = {
     "decimal commas": "step;reward;response_length\n1;0,25;1.234,5\n2;-0,50;987,5\n3;0,75;1 000,5\n",
     "formatted": 'Step , Reward , Response_Length\n1.0,25%,"1,234.5"\n2.0,−50%,987.5\n3.0, 7.5E-01 ,"1,000.5"\n',
     "title, gaps and totals": "My run,,\n\n" + CLEAN.replace("\n2", "\n,,\n2") + "Mean,0.17,1074\n",
+    "accounting": CLEAN.replace("-0.50", "(0.50)"),
     "sorted by reward": "step,reward,response_length\n3,0.75,1000.5\n1,0.25,1234.5\n2,-0.50,987.5\n",
     "pandas": ",step,reward,response_length\n0,1,0.25,1234.5\n1,2,-0.5,987.5\n2,3,0.75,1000.5\n",
     "joined, with other columns": CLEAN.partition("3,0.75")[0] + "response_length,step,reward\n1000.5,3,0.75\n",
@@ -57,6 +58,13 @@ def test_columns_of_ones_own(tmp_path):
     log = read(tmp_path, "tick,payoff,gpu\n5,1,0\n10,oops,0\n15,3,0\n", "run.csv", reward="payoff", step="tick")
     assert (series(log), log.unknown_columns) == ({5: 1, 15: 3}, ["gpu"])
     assert "line 3: 'oops'" in log.notes[0]
+
+
+def test_a_last_value_without_a_line_end_counts_if_it_has_all_its_digits(tmp_path):
+    start = "step,reward\n1,0.75\n2,0.053125\n3,"
+    assert series(read(tmp_path, start + "0.71875", "run.csv"))[3] == 0.71875
+    cut = read(tmp_path, start + "0.718", "run.csv")
+    assert list(series(cut)) == [1, 2] and "may be cut short" in cut.notes[0]
 
 
 def test_rows_without_steps_are_counted(tmp_path):

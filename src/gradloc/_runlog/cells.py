@@ -26,12 +26,23 @@ def number(cell: Any) -> float | None:
 
 
 def is_whole(cell: str, others: Iterable[str]) -> bool:
-    """Whether a number at which a file breaks off is complete. That is known only if `others` show a fixed format."""
+    """Whether a number at which a file breaks off is complete. Only the format of `others` can show that."""
+    others = [other.strip() for other in others if other.strip()]
+    if cell.endswith(")") or set(map(_form, others)) == {_form(cell)}:
+        return True
+    # With a fixed number of digits, a cut leaves fewer. So it does with fixed decimals, unless this is the largest.
+    sizes = [abs(number(each) or 0) for each in others if "e" not in each.lower()]
+    comparable = "." in cell and len(sizes) == len(others) and abs(number(cell) or 0) < max(sizes, default=0)
+    return comparable and _digits(cell) >= max(map(_digits, others))
 
-    def form(text: str) -> str:
-        return re.sub(r"\d", "0", re.sub(r"^.*(?=[.,])", "", text.strip()))
 
-    return cell.endswith(")") or {form(other) for other in others if other.strip()} == {form(cell)}
+def _form(cell: str) -> str:
+    """What follows the decimal mark, or else the whole, with each digit as 0."""
+    return re.sub(r"\d", "0", re.sub(r"^.*(?=[.,])", "", cell.strip()))
+
+
+def _digits(cell: str) -> int:
+    return len(re.sub(r"\D", "", cell).lstrip("0"))
 
 
 def flat(nested: Mapping[str, Any], separator: str) -> dict[str, Any]:

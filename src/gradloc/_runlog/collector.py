@@ -60,6 +60,7 @@ class Collector:
 
     Attributes:
         seen: each column so far, with its metric, or None if it has none.
+        counted: the file has no step numbers, so its entries were numbered 1, 2, 3.
         sortable: the file is a table, whose rows a user may have sorted.
     """
 
@@ -67,7 +68,7 @@ class Collector:
         self.named, self.asked_for = named, asked_for
         self.columns = Columns({name: column for name, column in named.items() if name != "step"})
         self.seen: dict[str, str | None] = {}
-        self.host = ""
+        self.host = self.name = ""
         self.notes: list[str] = []
         self.time = 0.0
         self.rounded = self.counted = self.sortable = False
@@ -151,7 +152,7 @@ class Collector:
         run.host = self.host_by_columns() or self.host
         run.unknown_columns = [column for column, metric in self.seen.items() if not metric]
         run.notes = list(dict.fromkeys(self.notes))
-        run.time, run.rounded, run.counted = self.time, self.rounded, self.counted
+        run.name, run.time, run.rounded = self.name, self.time, self.rounded
         return run
 
     def host_by_columns(self) -> str:

@@ -10,7 +10,7 @@ from gradloc._runlog.trl_console import COUNTED, TrlConsole
 from gradloc._runlog.verl_console import VerlConsole
 
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_RAY_PREFIX = re.compile(r"\(\w[\w.]* pid=\d+[^)]*\) ")
+_RAY_PREFIX = re.compile(r"\(\w[\w.]* pid=\d+[^)]*\)(\S*\[0m)? ")
 # W&B cuts lines at 4,096 characters. A time stamp may have been added since, or colour codes removed.
 _CUT_LENGTHS = range(4096 - 48, 4096 + 48)
 _DICT_START = re.compile(r"""\{['"]""")
@@ -57,7 +57,9 @@ def read_console(lines: Iterable[str], into: Collector) -> Collector:
         plain_dicts.notes.append(COUNTED)
     for form in forms:
         form.rounded = True
-    return max(forms, key=_promise)
+    best = max(forms, key=_promise)
+    # Any program may print a step and a loss.
+    return best if into.asked_for or best is not pairs or "reward" in pairs.seen.values() else into.fresh()
 
 
 def _promise(form: Collector) -> tuple[bool, ...]:

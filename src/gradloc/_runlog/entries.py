@@ -83,7 +83,9 @@ class Entries:
         # An entry without the step's column, such as one from a reward function, belongs to the step before it.
         step, total = steps.get(self._step_column or "", (self._step, None))
         run = self._run(label)
-        run.add_numbers(self._across_epochs(step, entry), values if run is self._into else run.numbers(values))
+        outer = [number(entry.get("epoch")), *(each[0] for name, each in steps.items() if name != self._step_column)]
+        step = self._across_epochs(step, next((each for each in outer if each is not None), None))
+        run.add_numbers(step, values if run is self._into else run.numbers(values))
         run.launch.planned_steps = total or run.launch.planned_steps
 
     def close(self) -> None:
@@ -115,9 +117,8 @@ class Entries:
             self._runs[label] = self._into.fresh() if self._runs else self._into
         return self._runs[label]
 
-    def _across_epochs(self, step: int, entry: Mapping[str, Any]) -> int:
-        """Some loops count their steps from the start of each epoch."""
-        epoch = number(entry.get("epoch"))
+    def _across_epochs(self, step: int, epoch: float | None) -> int:
+        """Some loops count their steps from the start of each epoch, or of each iteration."""
         if step < self._step and step <= 1 and epoch is not None:
             if epoch == self._epoch + 1:
                 self._offset += self._step + 1 - step

@@ -6,6 +6,7 @@ A log that begins in the middle of a run resumes one that got that far.
 
 import math
 import re
+from collections.abc import Callable
 
 from gradloc._runlog.search import in_order
 from gradloc._runlog.steps import Run, interval, starts_afresh, unpack
@@ -14,6 +15,8 @@ from gradloc._runlog.trl_console import COUNTED
 # Two runs differ in these, if in anything.
 _COMPARED = ("reward", "grad_norm", "length", "entropy", "loss")
 _COMPARED_STEPS = 50
+# Two runs with one seed are alike until their first updates have changed what they sample.
+_ALIKE_STEPS = 3
 # verl prints three decimals, and transformers four digits.
 _PRINTED_PRECISION = 1e-3
 # Files whose times are this close were copied together, and their times say nothing about their order.
@@ -30,6 +33,8 @@ def join(runs: list[Run], start: Run | None) -> tuple[Run, list[Run]]:
     for run in waiting:
         if run is not start:
             if same := next((part for part in parts if _same_run(part, run)), None):
+                if not same.metrics() & run.metrics() and not run.name:
+                    same.notes.append(f"{run.files[0].name} lies beside the log, and is taken to be of the same run.")
                 same.fill_in(run)
             else:
                 parts.append(run)
@@ -40,7 +45,8 @@ def join(runs: list[Run], start: Run | None) -> tuple[Run, list[Run]]:
         step = run.training_steps()[0]
         run.notes.append(f"The run was resumed at step {step}, in {run.files[-1].name}, and its logs are joined there.")
         run.resume(earlier, step)
-    return run, others
+    # A launch whose last steps were trained again is no other run.
+    return run, [other for other in others if not _agree(run, other, lambda steps: steps[:_ALIKE_STEPS])]
 
 
 def _newest(runs: list[Run]) -> Run:
@@ -66,17 +72,20 @@ def _number_counted(runs: list[Run]) -> None:
 
 
 def _same_run(run: Run, other: Run) -> bool:
-    metrics = run.metrics() & other.metrics()
-    if not metrics:  # One file for each chart, or one for training and one for validation.
-        return not other.host and any(file.parent == other.files[0].parent for file in run.files)
-    compared = metrics.intersection(_COMPARED) or metrics
-    steps = [
-        step
-        for step in sorted(run.rows.keys() & other.rows.keys(), reverse=True)
-        if compared.intersection(run.rows[step][0], other.rows[step][0])
-    ]
+    if not run.metrics() & other.metrics():  # One file for each chart, or one for training and one for validation.
+        named_apart = run.name and other.name and run.name != other.name
+        return not named_apart and any(file.parent == other.files[0].parent for file in run.files)
     # Two runs with one seed begin alike, so the last shared step is always among those compared.
-    for step in steps[:: len(steps) // _COMPARED_STEPS + 1]:
+    return _agree(run, other, lambda steps: steps[:: -1 - len(steps) // _COMPARED_STEPS])
+
+
+def _agree(run: Run, other: Run, choose: Callable[[list[int]], list[int]]) -> bool:
+    """At those of the steps they share that are chosen."""
+    metrics = run.metrics() & other.metrics()
+    compared = metrics.intersection(_COMPARED) or metrics
+    shared = sorted(run.rows.keys() & other.rows.keys())
+    steps = [step for step in shared if compared.intersection(run.rows[step][0], other.rows[step][0])]
+    for step in choose(steps):
         ours, theirs = unpack(run.rows[step]), unpack(other.rows[step])
         if not all(_close(ours[name], theirs[name]) for name in compared.intersection(ours, theirs)):
             return False

@@ -31,7 +31,7 @@ def read_json_lines(lines: TextIO, path: Path, into: Collector) -> None:
     lines.seek(0)
     for place, line in enumerate(lines, 1):
         try:
-            entry = json.loads(line.strip("\ufeff\0,\n"))
+            entry = json.loads(line.strip("\ufeff\0, \n"))
         except (ValueError, RecursionError):
             entry = None
             if line.strip() and line.endswith("\n"):  # The last line may still be being written.

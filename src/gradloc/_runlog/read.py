@@ -113,8 +113,8 @@ def _no_log(folder: Path, errors: list[Unusable]) -> NoLog:
 def _as_log(run: Run) -> RunLog:
     candidates = (run.planned_steps, *(run.config.get(name) for name in _PLANNED_STEPS))
     # transformers has -1 for a run that is set in epochs, and a run that was resumed may have been extended.
-    planned = next((each for each in candidates if isinstance(each, int) and each >= max(run.rows)), None)
     steps = run.training_steps()
+    planned = next((each for each in candidates if isinstance(each, int) and each >= max(steps, default=1)), None)
     if len(steps) > 1 and steps[0] > 1 + interval(steps):
         run.notes.append(f"The log begins at step {steps[0]}. If another holds the steps before, give their folder.")
     return RunLog(

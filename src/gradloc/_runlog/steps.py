@@ -36,9 +36,9 @@ class Run:
     """A run, or a part of one.
 
     Attributes:
+        name: the run's name in the export of a chart.
         time: when its last step was logged, in seconds since 1970.
         rounded: it was read from printed text, which has fewer digits than the run's other logs.
-        counted: the log has no step numbers, so its entries were numbered 1, 2, 3.
     """
 
     rows: dict[int, Packed] = field(default_factory=dict)
@@ -48,9 +48,9 @@ class Run:
     files: list[Path] = field(default_factory=list)
     unknown_columns: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    name: str = ""
     time: float = 0.0
     rounded: bool = False
-    counted: bool = False
 
     def __iter__(self) -> Iterator[Row]:
         return (Row(step, unpack(self.rows[step])) for step in sorted(self.rows))
@@ -73,6 +73,7 @@ class Run:
                 self.rows[step] = pack(unpack(packed) | unpack(self.rows[step]))
         # ms-swift is built on TRL, so some of its logs look like TRL's.
         self.host = other.host if other.host == "ms-swift" else self.host or other.host
+        self.name = self.name or other.name
         self.planned_steps = self.planned_steps or other.planned_steps
         self.config = other.config | self.config
         self.files = list(dict.fromkeys(other.files + self.files))
@@ -80,7 +81,6 @@ class Run:
         self.notes = list(dict.fromkeys(other.notes + self.notes))
         self.time = max(self.time, other.time)
         self.rounded &= other.rounded
-        self.counted &= other.counted
 
     def resume(self, earlier: "Run", start: int) -> None:
         """Put before this part the steps that it was resumed from. Those from `start` on were trained again."""

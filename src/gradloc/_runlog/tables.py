@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, product
@@ -101,6 +102,7 @@ class _Table:
 
     def _plain(self, cell: str, column: str, line: int) -> str:
         """A number without the marks that a spreadsheet adds."""
+        cell = re.sub(r"^\((.*)\)$", r"-\1", unicodedata.normalize("NFKC", cell))
         decimal = "," if self._comma > self._point else "."
         if (grouped := _GROUPED.fullmatch(cell)) and grouped[1] != decimal:
             if grouped[1] == "," and not (self._point or grouped[2] or grouped[3]):
@@ -154,8 +156,9 @@ def _is_header(cells: list[str], into: Collector) -> bool:
 def _exported_names(names: list[str], path: Path, into: Collector) -> list[str]:
     """The metrics' own names, for the columns of a chart that was exported from TensorBoard or W&B."""
     if names == ["Wall time", "Step", "Value"] and "Value" not in into.named.values():
+        into.name = path.stem.rpartition("-tag-")[0].removeprefix("run-")
         return ["", "Step", next((tag for tag in _tags(path.stem) if _metric(tag, into)), "Value")]
-    if not all(" - " in name for name in names[1:]):
+    if len(names) < 2 or not all(" - " in name for name in names[1:]):
         return names
     parts = [name.rpartition(" - ") for name in names[1:]]
     runs = list(dict.fromkeys(run for run, _, _ in parts))
@@ -166,7 +169,7 @@ def _exported_names(names: list[str], path: Path, into: Collector) -> list[str]:
             f"{path} holds {len(runs)} runs side by side: {', '.join(runs)}. Export one run, or choose one by naming "
             f"a column of it: --metric '{_metric(column, into) or 'reward'}=RUN - {column}'."
         )
-    tags = [tag for _, _, tag in parts]
+    into.name, tags = chosen[0], [tag for _, _, tag in parts]
     if names[0] == "Step" and "train/global_step" not in tags and any(tag.startswith("train/") for tag in tags):
         into.notes.append(
             "The steps are W&B's own count, which may run ahead of the trainer's. "

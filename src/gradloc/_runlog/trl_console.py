@@ -13,7 +13,7 @@ from gradloc._runlog.collector import Collector
 from gradloc._runlog.steps import Packed, interval, pack, starts_afresh, unpack
 
 # The training bar has no title, unlike those of loading and of generating. Evaluation's has none either.
-_BAR = re.compile(r"(?:^|(?<=[]}]))\s*\d+%\|[^|]*\| *(\d+)/(\d+) \[")
+_BAR = re.compile(r"([^\d\s]: *)?\d{1,3}%\|[^|]*\| *(\d+)/(\d+) \[")
 _BANNER = re.compile(r"Total (?:optimization )?steps = ([\d,]+)")
 # transformers 4 prints the epoch with two decimals.
 _EPOCH_DECIMALS = 2
@@ -43,14 +43,17 @@ class TrlConsole:
         # Each evaluation, with the number of training dicts before it.
         self._evaluations: list[tuple[int, dict[str, float]]] = []
         self._bars: dict[int, int] = {}
+        self._restarted_bars: set[int] = set()
         self._total: int | None = None
 
     def take_text(self, line: str) -> None:
         if "%|" in line:
-            for done, total in _BAR.findall(line):
-                self._bars[int(total)] = int(done)
+            for done, total in (map(int, found) for title, *found in _BAR.findall(line) if not title):
+                if done < self._bars.get(total, 0):
+                    self._restarted_bars.add(total)
+                self._bars[total] = done
                 if self._lines:
-                    self._lines[-1].after.setdefault(int(total), int(done))
+                    self._lines[-1].after.setdefault(total, done)
         elif banner := _BANNER.search(line):
             self.close()
             self._into.host, self._total, self._bars = "trl", int(banner[1].replace(",", "")), {}
@@ -63,10 +66,11 @@ class TrlConsole:
             self._bars = {}
         elif self._into.trains(values):
             line = _Line(pack(values), epoch, number(logged.get("num_tokens")), dict(self._bars))
-            if self._lines and _went_back(self._lines[-1], line):
+            if self._lines and _went_back(self._lines, line, self._restarted_bars):
                 self.close()
             self._into.host = "trl"
             self._lines.append(line)
+            self._restarted_bars.clear()
         elif values:
             self._evaluations.append((len(self._lines), values))
 
@@ -93,13 +97,12 @@ class TrlConsole:
         self._lines, self._evaluations, self._total = [], [], None
 
 
-def _went_back(line: _Line, later: _Line) -> bool:
-    if line.epoch is not None and later.epoch is not None and line.epoch != later.epoch:
-        return later.epoch < line.epoch
-    if line.tokens is not None and later.tokens is not None:
-        return later.tokens < line.tokens
-    # An evaluation's bar starts again each time, but is past its half by the next dict.
-    return any(later.before.get(total, done) < min(done, total / 2) for total, done in line.before.items())
+def _went_back(lines: list[_Line], new: _Line, restarted_bars: set[int]) -> bool:
+    """The epoch and the count of tokens are rounded, so where they stand still the bar decides."""
+    for earlier, later in ((lines[-1].epoch, new.epoch), (lines[-1].tokens, new.tokens)):
+        if earlier is not None and later is not None and earlier != later:
+            return later < earlier
+    return _training_total(lines[-3:]) in restarted_bars
 
 
 def _training_total(lines: list[_Line]) -> int:
