@@ -157,8 +157,9 @@ class DumpFolder:
     def _shorten(self, file: Path, record: Record, why: str) -> None:
         """Overwrite the file within its present size, which needs no free space on most file systems."""
         said = f"The record of this step could not be written whole ({why})."
+        step: dict[str, Any] = {each.name: getattr(record, each.name) for each in fields(OfOneStep)} | {"profile": None}
         short = Record(
-            **{each.name: getattr(record, each.name) for each in fields(OfOneStep)} | {"profile": None},
+            **step,
             verdict="unattributed",
             culprits=[],
             sequences=[],

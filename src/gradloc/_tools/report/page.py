@@ -120,7 +120,7 @@ def _render(subjects: Sequence[Subject], partings: Sequence[tuple[Subject, compa
     run, usual = main.run, profiles.usual(main.run, main.conclusion)
     every = patterns.recurring(run.listed)
     recurring = {title: entries[:_MOST_RECURRING] for title, entries in every.items()}
-    timelines = [timeline.timeline(each.run) | {"name": timeline.label(each.name)} for each in subjects]
+    timelines = [timeline.timeline(each.run, each.name) for each in subjects]
     drawn = {key for each in timelines for key in each["metrics"]}
     if run.listed or any(each["norm"]["x"] for each in timelines):
         drawn.add(glossary.NORM)

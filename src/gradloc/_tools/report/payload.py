@@ -136,7 +136,7 @@ def downloads(run: Run, room: int) -> Sequence[Download]:
             offered.append(Download(name, glossary.TABLES[name], None))
             continue
         try:
-            with gzip.open(file, "wt", 6, encoding=tables.CSV_ENCODING, newline="") as text:
+            with gzip.open(file, "wt", 1, encoding=tables.CSV_ENCODING, newline="") as text:
                 if not tables.write_csv(make(run), text):
                     continue
             packed = base64.b64encode(file.getvalue()).decode()

@@ -68,7 +68,7 @@ def metrics(run: Run) -> Table:
     """Each step. GradLoc's metrics have the names that it logs, and a trainer's those of the table of metrics."""
     theirs = {name for row in run.trainers.rows for name in row.values} if run.trainers else set()
     if not run.health:
-        columns = {"global_step": int} | dict.fromkeys(sorted(theirs), float)
+        columns: dict[str, type] = {"global_step": int} | dict.fromkeys(sorted(theirs), float)
         return Table(columns, (row.values | {"global_step": row.step} for row in run.log.rows))
 
     def cells(step: int, line: HealthLine | None, values: dict[str, float], *, undone: bool) -> Row:

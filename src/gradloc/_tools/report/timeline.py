@@ -49,7 +49,7 @@ class _Series:
         self.thinned = len(self.x)
 
 
-def timeline(run: Run) -> dict[str, Any]:
+def timeline(run: Run, name: str) -> dict[str, Any]:
     """Each metric, the norm and threshold of each optimizer step, and what is marked on them."""
     onset = run.diagnosis.conclusion.since_step
     standing = _read_curves(run.log.rows, len(run.steps), onset)
@@ -61,6 +61,7 @@ def timeline(run: Run) -> dict[str, Any]:
     curves = {key: _curve(standing[key]) | {"abandoned": _curve(undone[key])} for key in {_EACH_NORM, *standing}}
     checkpoint = way_back(run).checkpoint
     return {
+        "name": label(name),
         "thinned": any(curve["thinned"] for curve in curves.values()),
         "norm": curves.pop(_EACH_NORM),
         "metrics": {words.safe(key): curves[key] for key in sorted(curves)},
