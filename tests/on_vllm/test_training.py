@@ -17,9 +17,9 @@ from gradloc._tools.demo import command, isolation, task, verl_run, vllm_run
 
 pytestmark = pytest.mark.slow
 
-ACTOR, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
+ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("actor", "model", "rollout"))
 SAVING = (f"{ACTOR}.optim.lr=1e-4", "trainer.save_freq=1")  # At the default rate, a step hardly moves the policy.
-TOP_K = "actor_rollout_ref.rollout.top_k=1"
+TOP_K = f"{ROLLOUT}.top_k=1"
 GAP = 1e-4  # The standard deviation of the ratio of the two probabilities.
 SECONDS = 1500
 
@@ -75,7 +75,8 @@ def resumed(demo, tmp_path_factory):
 def lora(tmp_path_factory):
     """FSDP2 on one rank. The adapter starts at zero, so its arrival shows only from the second step."""
     adapter = (f"{MODEL}.lora_rank=8", f"{MODEL}.lora_alpha=16", f"{ACTOR}.optim.lr=1e-3", f"{ACTOR}.strategy=fsdp2")
-    run = ("trainer.n_gpus_per_node=1", "trainer.total_training_steps=6")
+    base = (f"{ROLLOUT}.load_format=safetensors", f"{ROLLOUT}.layered_summon=True")  # See docs/launch.md.
+    run = ("trainer.n_gpus_per_node=1", "trainer.total_training_steps=6", *base)
     return train_until_stale(*map(tmp_path_factory.mktemp, ("lora", "lora-scratch")), *adapter, *run, TOP_K)
 
 
