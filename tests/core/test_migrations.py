@@ -28,7 +28,9 @@ def test_version_1_state_opens_whole():
     again = json.loads(json.dumps(memory.state_dict()))
     for key in ("global_step", "spikes", "layers", "backoff", "layer_clip"):
         assert again[key] == state[key]
-    assert state["trigger"].items() <= again["trigger"].items()
+    stored = json.loads((VERSION_1 / "gradloc_state.json").read_text())["trigger"]
+    assert [step["token_norm"] for step in again["trigger"]["steps"]] == [math.exp(x) for x, _ in stored["history"]]
+    assert again["trigger"]["advantages"] == stored["advantages"]
     assert again["health"]["history"] == state["health"]["history"]
 
 
@@ -40,15 +42,28 @@ def test_version_1_levels_judge_the_first_step_after_a_resume(tmp_path):
         assert toy.step(gain=gain).spike == spike
 
 
-def test_version_2_state_opens_whole():
-    state, memory = loaded(VERSION_1.with_name("state-2"))
-    for step in filter(None, state["trigger"]["steps"] + state["trigger"]["unexplained"]):
-        step += [0.0, 0.0]  # it lacks the last layers' level and the advantages' length, which are then unknown
-    rooms = dict.fromkeys(("group", "batch"), [math.inf] * 8)
-    state["trigger"] |= {"lowest_norm": math.inf, "rooms": rooms}  # and so are these
+@pytest.mark.parametrize("name", ["state-2", "state-2-full"])
+def test_version_2_state_opens_whole(name):
+    state, memory = loaded(VERSION_1.with_name(name))
     state["attempt"] = memory.attempt  # each resume is a new one
-    assert {"format_version": STATE_VERSION, **json.loads(json.dumps(memory.state_dict()))} == state
-    assert state["trigger"]["steps"] and state["health"]["symptoms"]
+    again = {"format_version": STATE_VERSION, **json.loads(json.dumps(memory.state_dict()))}
+    trigger = again.pop("trigger")
+    assert again == {key: value for key, value in state.items() if key != "trigger"}
+    assert state["health"]["symptoms"] or name == "state-2-full"
+
+    stored = json.loads((VERSION_1.with_name(name) / "gradloc_state.json").read_text())["trigger"]
+    assert [step["norm"] for step in trigger["steps"]] == [step[4] for step in stored["steps"]]
+    assert trigger["advantages"] == stored["advantages"]
+    assert trigger["rise"]["lowest_level"] == pytest.approx(math.exp(stored["lowest"]))
+    assert trigger["advantage_bounds"] == stored.get("rooms", {"group": [], "batch": []})
+    assert again["withholding"]["unexplained"][-1]
+
+
+@pytest.mark.parametrize(("step", "spike"), [({}, False), ({"gain": 10}, True), ({"advantage": 3.5}, True)], ids=str)
+def test_version_2_levels_judge_the_first_step_after_a_resume(tmp_path, step, spike):
+    toy = Toy(tmp_path, grouped=2, auto_warmup_steps=4)
+    toy.watcher.load(VERSION_1.with_name("state-2-full"))
+    assert toy.step(**step).spike == spike
 
 
 def test_a_newer_state_is_named_as_such(tmp_path):

@@ -116,18 +116,52 @@ def test_steps_with_nothing_to_learn_teach_the_threshold_nothing(tmp_path, noise
     assert toy.step(gain=10).spike
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{}, {"on_spike": "skip"}, {"always_search": 0, "max_time_share": 1e-9}, {"bisect_budget_steps": 0}],
-    ids=str,
-)
-@pytest.mark.parametrize("kind", ["gain", "amplify"])
-def test_a_lasting_jump_becomes_the_new_level_and_is_announced(tmp_path, settings, kind):
+NO_TIME = {"always_search": 0, "max_time_share": 1e-9}
+
+
+@pytest.mark.parametrize("settings", [{}, {"search": "bisect"}, NO_TIME, {"bisect_budget_steps": 0}], ids=str)
+@pytest.mark.parametrize("kind", ["gain", "advantage"])
+def test_a_lasting_jump_that_is_real_becomes_the_new_level_and_is_announced(tmp_path, settings, kind):
     toy = warmed_up(tmp_path, **settings)
-    outcomes = [*toy.run(10, **{kind: 10}), *toy.run(15, **{"gain": 2.5, kind: 25 if kind == "gain" else 10})]
+    outcomes = [*toy.run(10, **{kind: 10}), *toy.run(15, **{kind: 25})]
     assert 1 <= longest_loss(outcomes) <= 5 and untouched(outcomes[6:])
     assert [rule for _, rule in toy.warnings()].count("level_moved") == 1
-    assert toy.step(gain=250).spike
+    assert toy.step(**{kind: 250}).spike
+
+
+@pytest.mark.parametrize(
+    ("sound", "fault", "settings"),
+    [
+        (20, {"amplify": 1e4}, {}),
+        (20, {"amplify": 10}, {"on_spike": "skip"}),
+        (20, {"corrupt": 100}, {"bisect_budget_steps": 0}),
+        (3, {"amplify": 100}, {}),
+        (0, {"amplify": 1e4}, {}),
+    ],
+    ids=str,
+)
+def test_a_level_that_only_the_backward_pass_makes_stays_withheld_at_a_falling_cost(tmp_path, sound, fault, settings):
+    toy = Toy(tmp_path, **NO_TIME, **settings)
+    toy.run(sound)
+    assert not any(each.apply for each in toy.run(40, **fault))
+    rules = [rule for _, rule in toy.warnings()]
+    assert (toy.conclusion()["state"], rules.count("level_unconfirmed"), rules.count("level_moved")) == ("failed", 1, 0)
+    swept = [line["metrics"]["gradloc/sweep_passes"] > 0 for line in toy.lines()[sound:]]
+    assert sum(swept) <= 8 and sum(swept[-16:]) == 1
+    assert untouched(toy.run(5))
+
+
+def test_spikes_of_the_backward_pass_are_never_learnt_however_often_they_come(tmp_path):
+    toy = warmed_up(tmp_path, **NO_TIME)
+    for _ in range(8):
+        assert not any(each.apply for each in toy.run(2, amplify=30)) and untouched(toy.run(1))
+
+
+def test_a_level_that_no_sweep_can_check_is_not_adopted(tmp_path, monkeypatch):
+    toy = warmed_up(tmp_path, **NO_TIME)
+    monkeypatch.setattr("gradloc._probe.sweep.Sweep.run", None)
+    assert not any(each.apply for each in toy.run(8, amplify=100))
+    assert "level_unconfirmed" in [rule for _, rule in toy.warnings()]
 
 
 def test_a_pinned_threshold_holds_and_the_warning_is_repeated_ever_more_rarely(tmp_path):
@@ -164,7 +198,7 @@ def test_an_ordinary_step_is_applied_with_no_alarm_and_no_search(tmp_path, on_sp
 
 
 @pytest.mark.parametrize("on_spike", ["drop", "skip", "stop"])
-def test_where_the_signal_cannot_tell_a_sweep_parts_a_steep_token_from_a_steep_model(tmp_path, on_spike):
+def test_a_sweep_parts_a_steep_token_from_a_steep_model(tmp_path, on_spike):
     def outcome(folder, steep):
         toy = warmed_up(tmp_path / folder, on_spike=on_spike)
         usual = toy.step().grad_norm
@@ -214,10 +248,11 @@ def test_a_fault_that_keeps_coming_is_not_swept_beyond_the_time_budget(tmp_path)
     assert swept == [True] + [False] * 5
 
 
-def test_a_doubtful_step_whose_sweep_fails_is_not_cleared(tmp_path, monkeypatch):
+def test_a_doubtful_step_whose_sweep_fails_is_a_spike_only_with_a_sign_of_a_fault(tmp_path, monkeypatch):
     toy = warmed_up(tmp_path)
     monkeypatch.setattr("gradloc._probe.sweep.Sweep.run", None)
     assert not toy.step(amplify=6).apply
+    assert untouched([steep_step(toy, 300)]) and toy.records()[-1]["cause"] == "ordinary"
 
 
 def lone_answer(rows=ROWS):
@@ -316,6 +351,21 @@ def test_a_run_that_sits_far_above_the_clip_is_searched_once_and_loses_nothing(t
     assert untouched(toy.run(40, gain=100))
     [record] = toy.records()
     assert record["profile"] and record["cause"] == "ordinary" and not toy.warnings()
+
+
+@pytest.mark.parametrize("clip", [1e-2, 1e-6])
+@pytest.mark.parametrize("others", [0, 0.07, 1], ids=["one row alone", "one right answer", "all rows"])
+def test_a_small_clip_limit_never_makes_a_sound_step_a_spike(tmp_path, clip, others):
+    toy = Toy(tmp_path, on_spike="stop", clip=clip)
+    outcomes = toy.run(20, advantage=torch.full((ROWS, 1), float(others)).index_fill(0, torch.tensor(3), 1))
+    assert untouched(outcomes) and not any(each.stop for each in outcomes)
+    assert [each["cause"] for each in toy.records()] in ([], ["ordinary"])
+
+
+def test_a_steep_token_in_the_first_step_is_blamed_against_the_rest_of_that_step(tmp_path):
+    toy = Toy(tmp_path)
+    assert steep_step(toy, 1e5).spike and toy.records()[0]["verdict"] in ("tokens", "input")
+    assert untouched(toy.run(20))
 
 
 @pytest.mark.parametrize(("rise", "state"), [(3, "healthy"), (50, "at_risk")])

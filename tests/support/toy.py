@@ -23,12 +23,13 @@ class Offset(nn.Module):
 class Toy:
     """The weights never change, so every change of the gradient's level is the test's own."""
 
-    def __init__(self, folder, *, scaler=None, grouped=False, **settings):
+    def __init__(self, folder, *, scaler=None, grouped=False, clip=1.0, **settings):
         """`grouped` is the number of groups, each of which has as many right answers as wrong ones."""
         torch.manual_seed(0)
         self.model = nn.Sequential(nn.Embedding(VOCABULARY, 16), nn.Linear(16, VOCABULARY), Offset(), Offset())
         self.embedded = self.model[0].weight.detach().clone()
         self.folder, self.scaler, self.grouped, self.global_step = folder, scaler, grouped, 0
+        self.clip = clip
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0)
         settings = {"grad_norm_threshold": "auto", "on_spike": "drop", "bisect_dump_dir": folder} | settings
         self.watcher = gradloc.Watcher(self.model, gradloc.Settings(**settings))
@@ -79,9 +80,9 @@ class Toy:
         log_probs = self.watcher.record(partial(self._log_probs, ids, anchor, gain, inner_gain, amplify), batch)
         loss = -(batch.weights * advantages * importance * log_probs).sum()
         (self.scaler.scale(loss) if self.scaler else loss).backward()
-        for parameter in self.model.parameters():
+        for parameter in self.model.parameters() if corrupt != 1 else ():
             parameter.grad *= corrupt
-        outcome = self.watcher.finish_step(self.global_step, epoch=epoch, scaler=self.scaler, grad_clip=1.0)
+        outcome = self.watcher.finish_step(self.global_step, epoch=epoch, scaler=self.scaler, grad_clip=self.clip)
         if self.scaler and outcome.apply:
             self.scaler.step(self.optimizer)
             self.scaler.update()

@@ -1,25 +1,24 @@
-"""What follows the measurement of a step: for a spike, whether to search it, the remedy, and its record."""
+"""Act on the judgement of one step: which extra passes it gets, and what becomes of its gradient."""
 
 import math
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gradloc._backends.base import Backend
 from gradloc._diagnose.advice import Host
 from gradloc._diagnose.whole_causes import ordinary
-from gradloc._diagnose.wording import number
 from gradloc._log import Log
 from gradloc._probe.collectives import Collectives
-from gradloc._probe.saving import UNSAVED
-from gradloc._record import Advice, Alert, Blamed, OfOneStep, Record, RecordWithTexts, Remedy, SpikeCause
+from gradloc._record import Advice, OfOneStep, RecordWithTexts, Remedy, SpikeCause
 from gradloc._storage import DumpFolder
-from gradloc._trigger.trigger import MOST_WITHHELD, Judgement, Limits, settled
+from gradloc._trigger.judgement import Judgement, Limits, Verdict, settle, settle_unswept
 from gradloc._watcher.batch_log import BatchLog
 from gradloc._watcher.investigation import Investigation, Investigator, unsearched
+from gradloc._watcher.level import has_culprit, is_explained, learn_from_spike
 from gradloc._watcher.measurement import Measurement
-from gradloc._watcher.records import RecordBuilder, defined, summary
+from gradloc._watcher.records import summary
 from gradloc._watcher.state import RunState
+from gradloc._watcher.step_files import StepFiles
 
 UNJUDGED = "could not hold a step against the earlier ones"
 _ACTIONS = {"report": "none", "drop": "skipped", "skip": "skipped", "stop": "stopped"}
@@ -50,24 +49,37 @@ class StepHandler:
 
     def __post_init__(self) -> None:
         self._ranks, self._settings = Collectives(self.backend), self.host.settings
-        self._writes, self._started = self.backend.topology.rank == 0, time.monotonic()
+        self._files = StepFiles(
+            backend=self.backend, host=self.host, log=self.log, folder=self.folder, state=self.state, step=self.step
+        )
 
     def handle(self, judgement: Judgement) -> Handled:
-        measured, every, budget = self.measured, self._settings.profile_every, self._settings.bisect_budget_steps
-        case, path = unsearched(measured.layers, "ordinary"), None
+        case = unsearched(self.measured.layers, "ordinary")
+        if judgement.verdict in (Verdict.DOUBTFUL, Verdict.AUDIT):
+            judgement, case = self._sweep(judgement, case)
+        if judgement.verdict in (Verdict.SPIKE, Verdict.SUSPECT):
+            return self._handle_spike(judgement, case)
+        return self._apply(judgement, case)
+
+    def _sweep(self, judgement: Judgement, case: Investigation) -> tuple[Judgement, Investigation]:
+        """A sweep may save a healthy update, so it ignores the time budget, unless the last one found a spike."""
         withholding = self.state.withholding
-        # A sweep may save a healthy update, so it ignores the time budget; but not for a fault that keeps coming.
-        if judgement.kind == "doubtful" and budget and (not withholding.last_doubt_was_spike or self._worth_a_search()):
-            path = self._leave_a_trace(judgement.limits)
-            case = self.investigator.examine(judgement.limits.norm)
-            judgement = settled(judgement, measured.norm, case.evidence)
-            withholding.last_doubt_was_spike = judgement.kind == "spike"
-        if judgement.kind in ("spike", "doubtful") or (judgement.kind == "audit" and budget):
-            return self._search(judgement, case, path)
+        if not self._settings.bisect_budget_steps:
+            return settle_unswept(judgement, self.measured.norm), case
+        if not judgement.audited and withholding.last_sweep_found_spike and not self._worth_a_search():
+            return replace(judgement, verdict=Verdict.SPIKE), case
+        self._leave_a_trace(judgement.limits)
+        case = self.investigator.examine(judgement.limits.norm)
+        judgement = settle(judgement, self.measured.norm, case.evidence)
+        withholding.last_sweep_found_spike = judgement.verdict is Verdict.SPIKE
+        return judgement, case
+
+    def _apply(self, judgement: Judgement, case: Investigation) -> Handled:
+        measured, every = self.measured, self._settings.profile_every
         if case.sweeps:
             self.batch.counts["sweep_passes"] += case.sweep_passes
             self._charge(counts=False)
-        withholding.note(finite=math.isfinite(measured.norm))
+        self.state.withholding.note(finite=math.isfinite(measured.norm))
         if not math.isfinite(measured.norm):
             return Handled()
         self._learn_from_step()
@@ -75,119 +87,124 @@ class StepHandler:
         if (asked or measured.wants_profile) and self.batch.profile is None and measured.norm > 0:
             self._profile(charged=not asked)
         remedy = self._remedy("none", measured.layers)
-        if judgement.kind != "ordinary":
+        if judgement.verdict is Verdict.QUIET:
             return Handled(applied_norm=remedy.grad_norm)
-        self._write(case, judgement.limits, remedy, path, excused=True)
+        self._write_ordinary(judgement, case, remedy)
         return Handled(applied_norm=remedy.grad_norm, cause="ordinary")
 
-    def _leave_a_trace(self, limits: Limits, path: Path | None = None) -> Path | None:
-        """An extra pass that runs out of memory can end the run, and the step would have no record."""
-        case = unsearched(self.measured.layers, "interrupted")
-        return self._write(case, limits, Remedy(self._settings.on_spike), path)[1]
-
-    def _search(self, judgement: Judgement, so_far: Investigation, path: Path | None) -> Handled:
-        settings, state, limits = self._settings, self.state, judgement.limits
+    def _handle_spike(self, judgement: Judgement, so_far: Investigation) -> Handled:
+        state, searched = self.state, judgement.audited or self._worth_a_search()
         case = replace(so_far, finding=replace(so_far.finding, reason="backed_off"))
-        if searched := self._worth_a_search():
-            path = self._leave_a_trace(limits, path)
-            case = self.investigator.search(limits.norm, limits.tau)
+        if searched:
+            case = self._search(judgement.limits)
         case = replace(case, evidence=replace(case.evidence, advantage_excess=judgement.advantage_excess))
 
-        finite, culprit = math.isfinite(case.norm), case.finding.verdict in ("tokens", "sequence", "input")
-        overdue = finite and not culprit and state.trigger.learns and state.withholding.must_apply
-        # An audited step is no spike by the run's own standard. It is withheld only for what explains its norm.
-        usual = judgement.kind == "audit" and not case.finding.explained
-        spared = overdue or usual
-        action = "dropped" if case.dropped else "none" if spared else _ACTIONS[settings.on_spike]
+        cleared = judgement.verdict is Verdict.SUSPECT and not is_explained(case, judgement.limits.norm)
+        action = "dropped" if case.dropped else "none" if cleared else _ACTIONS[self._settings.on_spike]
+        if action == "none" and self.measured.must_be_withheld:
+            action = "skipped"
         remedy = self._remedy(action, case.dropped.layers if case.dropped else case.layers, case.remedy_passes)
-        record, path = self._write(case, limits, remedy, path, excused=usual)
-        told = None
-        if record is not None:
-            told = (
-                SpikeCause(record.cause or "unknown", record.explanation or "", record.advice or Advice()),
-                summary(record),
-            )
-        path, told = self._ranks.exchange((path, told))[0]
-        cause = told[0].cause if told else "unknown"
+        if cleared:
+            record = self._write_ordinary(judgement, case, remedy)
+        else:
+            record = self._files.write_record(case, judgement.limits, remedy)
+        cause, path = self._announce(record, searched=searched)
 
-        if usual:
+        finite, withheld = math.isfinite(case.norm), action == "skipped"
+        if cleared:
             self._learn_from_step()
         elif finite:
             with self.log.surviving(UNJUDGED):
-                self._learn_from_spike(case, culprit=culprit, searched=searched, action=action, overdue=overdue)
-        state.withholding.note(finite=finite, withheld=action == "skipped", searched=searched, culprit=culprit)
-        self._count(case, searched=searched, usual=usual)
-        if spike := cause != "ordinary":
-            state.spikes += 1
-            state.diagnosis.note_spike(self.step.global_step, told[0] if told and searched else None)
+                sums = self.measured.sums
+                alert = learn_from_spike(state, judgement, case, sums, self.step, searched=searched, withheld=withheld)
+                self.batch.alerts += [alert] if alert else []
+        state.withholding.note(finite=finite, withheld=withheld, searched=searched, culprit=has_culprit(case))
+        self._count(case, searched=searched, cleared=cleared)
+        spike = cause != "ordinary"
+        return Handled(action=action, applied_norm=remedy.grad_norm, spike=spike, cause=cause, record=path)
+
+    def _search(self, limits: Limits) -> Investigation:
+        """Where the level may have moved, the result has a sweep even if the search needed none."""
+        self._leave_a_trace(limits)
+        case = self.investigator.search(limits.norm, limits.tau)
+        if self._must_check_level and not case.finding.explained and case.evidence.profile is None:
+            swept = self.investigator.examine(limits.norm)
+            case = replace(
+                case,
+                evidence=replace(case.evidence, profile=swept.evidence.profile),
+                sweeps=case.sweeps + swept.sweeps,
+                sweep_passes=case.sweep_passes + swept.sweep_passes,
+            )
+        return case
+
+    @property
+    def _must_check_level(self) -> bool:
+        return self.state.withholding.must_check_level and math.isfinite(self.measured.norm)
+
+    def _worth_a_search(self) -> bool:
+        """Rank 0 decides, since the time budget rests on its clock."""
+        on_spike = self._settings.on_spike
+        saves_updates = on_spike == "drop" and self.state.withholding.loses_curable_steps
+        forced = on_spike == "stop" or saves_updates or self._must_check_level
+        worth_it = on_spike == "drop" or not self.folder.full
+        return self._ranks.exchange(forced or self.state.time_budget.allows(worth_it=worth_it))[0]
+
+    def _leave_a_trace(self, limits: Limits) -> None:
+        """If the run ends in an extra pass, the step still has a record."""
+        case = unsearched(self.measured.layers, "interrupted")
+        self._files.write_record(case, limits, Remedy(self._settings.on_spike))
+
+    def _write_ordinary(self, judgement: Judgement, case: Investigation, remedy: Remedy) -> RecordWithTexts | None:
+        cause = ordinary(case.norm, judgement.limits.norm, audited=judgement.audited)
+        return self._files.write_record(case, judgement.limits, remedy, cause)
+
+    def _announce(self, record: RecordWithTexts | None, *, searched: bool) -> tuple[str, Path | None]:
+        """Tell every rank what rank 0 has recorded, and the user and the diagnosis if it is a spike."""
+        told = None
+        if record is not None:
+            cause = SpikeCause(record.cause or "unknown", record.explanation or "", record.advice or Advice())
+            told = cause, summary(record)
+        path, told = self._ranks.exchange((self._files.path, told))[0]
+        name = told[0].cause if told else "unknown"
+        if name != "ordinary":
+            self.state.spikes += 1
+            self.state.diagnosis.note_spike(self.step.global_step, told[0] if told and searched else None)
             if told:
                 self.batch.said.append(told[1])
                 self.log.say(told[1] + (f" Record: {path}" if path else ""))
-        return Handled(action=action, applied_norm=remedy.grad_norm, spike=spike, cause=cause, record=path)
-
-    def _worth_a_search(self) -> bool:
-        on_spike, withholding = self._settings.on_spike, self.state.withholding
-        forced = on_spike == "stop" or withholding.must_search(
-            saves=on_spike == "drop", learns=self.state.trigger.learns
-        )
-        worth_it = on_spike == "drop" or not self.folder.full
-        return self._ranks.exchange(forced or self.state.time_budget.allows(worth_it=worth_it))[0]
+        return name, path
 
     def _learn_from_step(self) -> None:
         with self.log.surviving(UNJUDGED):
             self.state.trigger.learn(self.measured.norm, self.measured.sums, self.step.epoch)
+        if self.measured.norm:
+            self.state.withholding.note_level(unexplained=False)
         self.state.note_healthy(self.measured.layers)
 
-    def _learn_from_spike(
-        self, case: Investigation, *, culprit: bool, searched: bool, action: str, overdue: bool
-    ) -> None:
-        """What has no culprit, in a spike or in its remainder, may be the run's new level."""
-        trigger, finding, sums, epoch = self.state.trigger, case.finding, self.measured.sums, self.step.epoch
-        if culprit:
-            sums = sums.without_culprits()
-        if finding.explained:
-            trigger.learn(finding.remainder.norm, sums, epoch)
-        elif searched or action == "skipped" or not self.state.withholding.last_had_culprit:
-            # A spike that was not searched is taken to be like the last one that was.
-            jump = trigger.learn_unexplained(finding.remainder.norm, sums, epoch, conclusive=searched, at_once=overdue)
-            if jump is not None:
-                size = f"{number(jump)}-fold" if math.isfinite(jump) else "far above the clip limit"
-                message = (
-                    f"The level of the gradient norm has moved, {size}: {MOST_WITHHELD} recent steps were spikes with "
-                    "no culprit. GradLoc now takes this level as the run's own, and such steps are applied. If nothing "
-                    "should have changed here, read their records, and resume from before them."
-                )
-                self.batch.alerts.append(Alert("level_moved", message))
-
-    def _count(self, case: Investigation, *, searched: bool, usual: bool) -> None:
+    def _count(self, case: Investigation, *, searched: bool, cleared: bool) -> None:
         self.batch.counts.update(
             probes=case.probes,
             replay_passes=case.replay_passes + case.remedy_passes,
             sweep_passes=case.sweep_passes,
-            culprits=0 if usual else len(case.finding.culprits),
+            culprits=0 if cleared else len(case.finding.culprits),
             backed_off=int(not searched),
         )
         if case.evidence.profile is not None:
             self.state.diagnosis.note_profile(case.evidence.profile)
         if searched:
-            self._charge(counts=not usual)
+            self._charge(counts=not cleared)
 
     def _charge(self, *, counts: bool) -> None:
-        self.state.time_budget.charge(self._seconds(), counts=counts)
-        self.batch.search_seconds += self._seconds()
+        self.state.time_budget.charge(self._files.seconds, counts=counts)
+        self.batch.search_seconds += self._files.seconds
 
     def _profile(self, *, charged: bool) -> None:
-        """Take the profile of an ordinary step, and write it."""
+        """Take the profile of a step that is no spike."""
         case = self.investigator.examine()
-        profile = case.evidence.profile
         self.batch.counts["sweep_passes"] += case.sweep_passes
         if charged:
-            self.state.time_budget.charge(self._seconds())
-        if profile is not None and self._writes:
-            with self.log.surviving(f"could not write to {self.folder.path}"):
-                profile = self._builder().decoded(profile)
-                self.folder.write(replace(self.step, seconds=self._seconds(), profile=profile))
-        self.batch.profile = self._ranks.exchange(profile)[0]  # rank 0's has the text
+            self.state.time_budget.charge(self._files.seconds)
+        self.batch.profile = self._ranks.exchange(self._files.write_profile(case.evidence.profile))[0]
         self.state.diagnosis.note_profile(self.batch.profile)
 
     def _remedy(self, action: str, norms: tuple[float, ...], passes: int = 0) -> Remedy:
@@ -205,40 +222,3 @@ class StepHandler:
         self.batch.counts["clipped_layers"] += len(factors)
         norm = math.hypot(*(norm * factors.get(name, 1) for name, norm in layers.items()))
         return Remedy(self._settings.on_spike, action, passes, norm, list(factors))
-
-    def _write(
-        self,
-        case: Investigation,
-        limits: Limits,
-        remedy: Remedy,
-        replacing: Path | None = None,
-        *,
-        excused: bool = False,
-    ) -> tuple[RecordWithTexts | None, Path | None]:
-        """For a step that is no spike by the run's own standard, `excused` makes an unknown cause `ordinary`."""
-        record = path = None
-        if self._writes:
-            with self.log.surviving("could not describe a spike"):
-                builder = self._builder()
-                record = builder.build(case, self.step, self.state.healthy_layers())
-                record.norm_threshold, record.threshold = defined(limits.norm), defined(limits.tau)
-                record.remedy, record.seconds = remedy, self._seconds()
-                if excused and record.cause == "unknown":
-                    audited = case.finding.reason != "ordinary"
-                    holders: list[Record | Blamed] = [record, *record.blamed]
-                    for holder in holders:
-                        builder.give_cause(holder, ordinary(case.norm, limits.norm, audited=audited))
-                else:
-                    builder.defer_to_run(record, self.state.diagnosis.standing_cause())
-                with self.log.surviving(f"could not write to {self.folder.path}"):
-                    path = self.folder.write(record, replacing)
-                if path is not None and case.saved is not None:
-                    with self.log.surviving(UNSAVED):
-                        self.folder.write_rows(path, builder.rows_file(case.saved, record))
-        return record, path
-
-    def _builder(self) -> RecordBuilder:
-        return RecordBuilder(self.host, self.backend.layout.layers, self.log)
-
-    def _seconds(self) -> float:
-        return time.monotonic() - self._started

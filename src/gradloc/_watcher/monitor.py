@@ -22,7 +22,7 @@ from gradloc._probe.collectives import Collectives, RankFailed
 from gradloc._record import FORMAT_VERSION, Alert, Conclusion, OfOneStep, OptimizerStep
 from gradloc._settings import detects_spikes, is_active
 from gradloc._storage import DumpFolder, now, read_state, write_state
-from gradloc._trigger.trigger import Judgement, Limits
+from gradloc._trigger.judgement import Judgement, Verdict
 from gradloc._version import __version__
 from gradloc._watcher.batch_log import BatchLog
 from gradloc._watcher.handler import UNJUDGED, StepHandler
@@ -159,13 +159,13 @@ class Monitor:
         if self._settings.step_size_pass and not batch.steps and not batch.unmeasured:
             self._trained = recorded
         norm = measured.norm
-        judgement = Judgement("quiet", Limits())
+        judgement = Judgement(Verdict.QUIET)
         if self._detects:
-            judgement = Judgement("quiet" if math.isfinite(norm) else "spike", Limits())
+            judgement = Judgement(Verdict.QUIET if math.isfinite(norm) else Verdict.SPIKE)
             with self._log.surviving(UNJUDGED):  # every rank has the same numbers, and so the same answer
                 judgement = state.trigger.judge(norm, measured.sums, epoch, grad_clip, self._host.group_size)
             if scaler is not None and not math.isfinite(norm) and self._is_routine(recorded, measured.loss_scale):
-                judgement = Judgement("quiet", judgement.limits)
+                judgement = Judgement(Verdict.QUIET, judgement.limits)
         handled = self._handler(recorded, measured, epoch, mini_batch, fresh=fresh).handle(judgement)
 
         action, limits = handled.action, judgement.limits

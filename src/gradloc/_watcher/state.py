@@ -21,8 +21,7 @@ class RunState:
 
     def __init__(self, host: Host, layer_names: Sequence[str]) -> None:
         settings = host.settings
-        may_sweep = settings.bisect_budget_steps > 0
-        self.trigger = Trigger(settings.grad_norm_threshold, settings.auto_warmup_steps, may_sweep=may_sweep)
+        self.trigger = Trigger(settings.grad_norm_threshold, settings.auto_warmup_steps)
         self.time_budget = TimeBudget(settings)
         self.withholding = Withholding()
         self.diagnosis = RunDiagnosis(host)

@@ -1,0 +1,1 @@
+"""What each rule of the trigger is worth, on recorded traces of healthy runs."""
