@@ -11,8 +11,9 @@ from gradloc._runlog.errors import NoLog, Unusable
 from gradloc._runlog.read import read_log
 
 
-@pytest.mark.parametrize("given", [".", "checkpoint-10", "checkpoint-10/trainer_state.json"])
+@pytest.mark.parametrize("given", [".", "checkpoint-10", "checkpoint-10/trainer_state.json", "checkpoint-10/a.bin"])
 def test_a_checkpoint_leads_to_the_steps_after_it(tmp_path, given):
+    write(tmp_path / "checkpoint-10/a.bin", "")
     for last in (10, 20):
         write(tmp_path / f"checkpoint-{last}/trainer_state.json", trainer_state(range(5, last + 1, 5), every=5), 1)
     write(tmp_path / "train.log", "".join(f"{trl_entry(step)}\n" for step in range(5, 31, 5)))
@@ -81,6 +82,7 @@ def test_data_responses_and_gradlocs_own_files_are_no_logs(tmp_path):
     for name in ("gradloc/health.jsonl", "rollouts/7.jsonl", ".cache/metrics.jsonl"):
         write(tmp_path / name, '{"step": 7, "reward": 1}\n')
     write(tmp_path / "data/train.jsonl", '{"question": "Step 1: add", "score": 1}\n' * 2000)
+    write(tmp_path / "metrics.csv", "global_step,abandoned,reward\n7,True,1\n")
     write(tmp_path / "server.log", "warm-up step 3 lr=0.1\n")
     with pytest.raises(NoLog):
         read_log(tmp_path)

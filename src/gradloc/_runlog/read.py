@@ -7,8 +7,8 @@ from pathlib import Path
 from gradloc._runlog.collector import Collector
 from gradloc._runlog.errors import NoLog, Unusable
 from gradloc._runlog.files import KINDS, VERL_CURE, listed, read_file
-from gradloc._runlog.join import join
 from gradloc._runlog.log import RunLog
+from gradloc._runlog.same_run import join
 from gradloc._runlog.search import checkpoint_around, logs_beside, logs_in
 from gradloc._runlog.steps import Run, interval, starts_afresh
 
@@ -17,6 +17,7 @@ _MOST_FILES = 200
 _PLANNED_STEPS = ("trainer.total_training_steps", "max_steps")
 # The launches of one run of verl save their checkpoints in one folder.
 _CHECKPOINT_FOLDER = "trainer.default_local_dir"
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".pkl")
 # A note names no more files than this.
 _NAMED_FILES = 3
 
@@ -72,7 +73,12 @@ def read_log(path: Path, columns: Mapping[str, str] = {}) -> RunLog:
 def _where_to_look(path: Path) -> tuple[Path | None, list[Path]]:
     """The file that the user means, if it is one, and the files that may hold more of the run."""
     checkpoint = checkpoint_around(path)
-    if not path.is_dir():
+    if path.suffix in _WEIGHTS:
+        if not checkpoint:
+            raise Unusable(f"{path} holds weights or Python objects, which GradLoc never loads. Give the run's folder.")
+    elif not path.is_dir():
+        if not path.is_file():
+            raise Unusable(f"{path} is a pipe or a device. Save the log as a file, and give that.")
         whole_run = checkpoint and path.name == "trainer_state.json"
         return path, logs_in(checkpoint.parent) if checkpoint and whole_run else logs_beside(path)
     if not checkpoint:

@@ -13,8 +13,8 @@ _LOG = re.compile(
     r"|.*(log|out|train|metric|run|console).*\.txt|.*(log|metric|history|trainer_state|stats).*\.json",
     re.IGNORECASE,
 )
-# GradLoc's own files, the responses that verl and ms-swift save, and W&B's logs about itself.
-_OTHER = re.compile(r"health.*\.jsonl|(spike|profile)_\d.*|\d+\.jsonl|completions\.jsonl|debug(-\w+)?\.log")
+# GradLoc's own log, the responses that verl and ms-swift save, and W&B's logs about itself.
+_OTHER = re.compile(r"health.*\.jsonl|\d+\.jsonl|completions\.jsonl|debug(-\w+)?\.log")
 _SKIPPED_FOLDER = re.compile(r"\..*|__pycache__|node_modules|site-packages|unsloth_compiled_cache")
 
 

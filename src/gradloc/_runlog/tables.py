@@ -34,6 +34,8 @@ def read_table(lines: Iterator[str], path: Path, into: Collector) -> None:
     separator, at = max(fits, key=fits.__getitem__, default=(",", 0))
     if not fits or not any(fits[separator, at][:2]):
         return
+    if not into.asked_for and {"global_step", "abandoned"} <= set(map(_name, _cells(start[at], separator))):
+        return  # `gradloc export` wrote it, from files that are read themselves.
     ended = True
 
     def watched() -> Iterator[str]:

@@ -33,10 +33,10 @@ def read_run(path: Path, into: Collector) -> None:
         for record in map(Record.FromString, _records(file, path, into)):
             kind = record.WhichOneof("record_type")
             if kind == "history":
-                entry: dict[str, Any] = {
-                    item.key or "/".join(item.nested_key): item.value_json.strip('"') for item in record.history.item
-                }
-                into.time = float(entry.get("_timestamp", into.time))
+                logged = {item.key or "/".join(item.nested_key): item.value_json for item in record.history.item}
+                into.time = float(logged.get("_timestamp", into.time))
+                # W&B writes the columns in any order, and entries are read fastest if they repeat theirs.
+                entry = {column: logged[column].strip('"') for column in sorted(logged)}
                 entries.add({"_step": record.history.step.num} | entry)
             elif kind in ("run", "config"):
                 config |= _settings((record.run.config if kind == "run" else record.config).update)
