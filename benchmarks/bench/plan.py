@@ -17,7 +17,9 @@ KINDS = [
 _PRETRAINED = ("token_mismatch", "advantage_outlier", "everything_grows", "dead_embedding")
 # The seed, the longest response, and the oracle. A backward pass for each token suits only a short batch.
 _SWEEPS = [(0, 16, "backward"), (0, 144, "forward")]
-SECTIONS = ("tiny", "pretrained", "accuracy", "quiet", "growth", "memory", "gpu")
+# Rows of 32,768 positions, the rows of a micro-batch, and the part that is padding.
+_LONG = [(32, 4, 0), (32, 4, 0.97), (32, 32, 0), (320, 4, 0), (320, 320, 0)]
+SECTIONS = ("tiny", "pretrained", "accuracy", "quiet", "long", "growth", "memory", "gpu")
 
 
 def jobs(section, folder):
@@ -30,6 +32,7 @@ def jobs(section, folder):
             for seed, width, oracle in _SWEEPS
         },
         "quiet": {strategy: ("costs", "quiet_steps", strategy, folder) for strategy in STRATEGIES},
+        "long": {"-".join(map(str, case)): ("long_rows", "side_by_side", *case) for case in _LONG},
         "growth": {f"{times:02}": ("costs", "at_batch_size", times) for times in (1, 10)},
         "memory": {
             "pretrained": ("costs", "peak_of_pretrained_model", folder),
@@ -40,4 +43,4 @@ def jobs(section, folder):
 
 
 def ranks(section):
-    return 1 if section == "gpu" else 2
+    return 1 if section in ("gpu", "long") else 2

@@ -6,6 +6,7 @@ from statistics import median
 
 import torch
 
+from .long_rows import BASELINE
 from .plan import LARGE_WEIGHTS, SEARCHES, STRATEGIES
 
 _MB = 2**20
@@ -22,6 +23,7 @@ def render(results):
         "Causes": tiny and _causes(tiny + pretrained),
         "A sweep's shares": _accuracy(sweeps),
         "A quiet step": _quiet(results["quiet"]),
+        "A quiet step on long rows": _long_rows(results["long"].values()),
         "A search's bookkeeping": _bookkeeping(pretrained),
         "Ten times the batch": _growth(results["growth"].values()),
         "Peak memory": _memory({name: peaks for job in results["memory"].values() for name, peaks in job.items()}),
@@ -153,6 +155,28 @@ def _quiet(by_strategy):
     ]
     header = ["Sharding", "Fewest tokens in a micro-batch", "Stock step", "In GradLoc", "End to end, stock = 1"]
     return _table(header, rows)
+
+
+def _long_rows(cases):
+    def memory(case, version):
+        own = case.get(version, {})
+        return f"{(own['peak'] - own['plain_peak']) / case['positions']:.0f}" if "peak" in own else "-"
+
+    def seconds(case, version):
+        return f"{case[version]['seconds'] / case['positions'] * 1e6:.2f} s" if version in case else "-"
+
+    rows = [
+        [
+            f"{case['positions']:,}",
+            case["rows"] // case["micro_batch_rows"],
+            f"{case['padding']:.0%}",
+            *(measure(case, version) for measure in (memory, seconds) for version in ("now", "baseline")),
+            f"{case['now']['seconds'] / case['baseline']['seconds']:.2f}" if "baseline" in case else "-",
+        ]
+        for case in cases
+    ]
+    header = ["Positions", "Micro-batches", "Padding", "Bytes a position (bar: 50)", f"At {BASELINE}"]
+    return _table([*header, "CPU time a million", f"At {BASELINE}", "Ratio (bar: 0.33)"], rows)
 
 
 def _bookkeeping(cases):

@@ -68,7 +68,7 @@ class MicroBatch:
 
 
 def is_filler(log_probs: Tensor, rollout_log_probs: Tensor) -> Tensor:
-    """A rollout's log-prob of exactly 0, for a token that the trainer doubts, stands for no log-prob at all."""
+    """A rollout's log-prob of exactly 0, for a token that the trainer finds unlikely, stands for no log-prob."""
     return (rollout_log_probs == 0) & (log_probs < -1)
 
 

@@ -66,7 +66,7 @@ class RecordedPass:
     def keep_embedding(self, ids: Tensor, embedded: Tensor) -> None:
         """Keep the embedding's input, and hook its output, (rows, positions, hidden), for the signal."""
         self.note_type(embedded.dtype)
-        self.fed_ids = ids.clone()
+        self.fed_ids = ids.to(torch.int32 if ids.dtype == torch.int64 else ids.dtype, copy=True)  # half the memory
         if embedded.requires_grad:
             self._on_gradient(embedded, self._keep_signal)
 

@@ -63,15 +63,17 @@ class GroupTable:
     def __init__(self, device: torch.device) -> None:
         self._table = torch.zeros(_SHAPE, dtype=torch.float64, device=device)
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: Rows, *, with_changes: bool) -> None:
         """D is the change from the rows' old log-probs."""
         if rows.groups is None:
             return
         device, reward, advantage = self._table.device, rows.reward, rows.advantage
         places = torch.tensor([_place(group) for group in rows.groups], device="cpu")
         line, tag = on_device(places, reward.device).unbind(1)
-        change = rows.sum(lambda tokens: None if tokens.old is None else tokens.log_probs - tokens.old)
-        change = torch.where(rows.length > 0, change, math.nan)
+        change = rows.filled(math.nan)
+        if with_changes:
+            total = rows.sum(lambda tokens: None if tokens.old is None else tokens.log_probs - tokens.old)
+            change = torch.where(rows.length > 0, total, change)
         side = torch.where(advantage.isnan(), torch.where(reward <= 0, -1.0, reward), advantage)
         by_name = {
             "tag": tag.double(),

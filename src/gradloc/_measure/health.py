@@ -19,7 +19,7 @@ from gradloc._measure.measures import HEALTH_MEASURES, Metrics
 from gradloc._measure.pieces import PIECE, Block, Conditions, Rows
 from gradloc._measure.pipeline_sums import Move
 from gradloc._measure.route_sums import RouteSums, route_metrics, route_sums
-from gradloc._measure.signal_sums import RankSums, estimate_squares, rank_metrics
+from gradloc._measure.signal_sums import RankSums, estimate_squares, rank_metrics, signal_sums
 from gradloc._measure.tally import Tally, Totals, size_of
 from gradloc._measure.token_sums import Advantages
 
@@ -34,11 +34,11 @@ class AdvantageBounds(NamedTuple):
 class HealthSums:
     """One rank's part of one optimizer step."""
 
-    def __init__(self, topology: Topology, salt: int, device: torch.device) -> None:
-        self._topology, self._device = topology, device
+    def __init__(self, topology: Topology, salt: int, device: torch.device, *, fresh: bool) -> None:
+        self._topology, self._device, self._fresh = topology, device, fresh
         self._tally, self._groups = Tally(HEALTH_MEASURES, salt, device), groups.GroupTable(device)
         self._routes = torch.zeros(len(RouteSums._fields), dtype=torch.float64, device=device)
-        self._estimate_sq = self._routes.new_zeros(1)
+        self._signal, self._estimate_sq = self._routes.new_zeros(2), self._routes.new_zeros(1)
 
     @staticmethod
     def size(data_size: int) -> int:
@@ -46,16 +46,21 @@ class HealthSums:
 
     def add(self, rows: Rows) -> None:
         self._tally.add(rows)
-        self._groups.add(rows)
-        self._estimate_sq += estimate_squares(rows)
+        self._groups.add(rows, with_changes=not self._fresh)
+        if self._topology.data_size > 1:  # it serves only to compare ranks
+            self._estimate_sq += estimate_squares(rows)
 
-    def add_routes(self, recorded: RecordedPass, positions: int) -> None:
-        if (sums := route_sums(recorded, positions)) is not None:
-            self._routes += on_device(sums, self._device)
+    def add_pass(self, recorded: RecordedPass, positions: int) -> None:
+        """What each peer sees a part of, whether or not it speaks for the rows."""
+        if (signal := signal_sums(recorded, positions)) is not None:
+            self._signal += on_device(signal, self._device)
+        # After an update, that has changed routes too.
+        if self._fresh and (routes := route_sums(recorded, positions)) is not None:
+            self._routes += on_device(routes, self._device)
 
-    def vector(self, signal: Tensor, *, held_out: bool) -> Tensor:
-        by_rank = signal.new_zeros(self._topology.data_size, len(RankSums._fields))
-        by_rank[self._topology.data_rank] = torch.cat([signal, self._estimate_sq])
+    def vector(self, *, held_out: bool) -> Tensor:
+        by_rank = self._signal.new_zeros(self._topology.data_size, len(RankSums._fields))
+        by_rank[self._topology.data_rank] = torch.cat([self._signal, self._estimate_sq])
         by_group = self._groups.vector(with_changes=held_out)
         return torch.cat([by_group, self._routes, by_rank.flatten(), self._tally.vector()])
 
@@ -139,7 +144,7 @@ def in_sample_sums(seen: Iterable[tuple[RecordedPass, Tensor]], device: torch.de
         whole = Block.of(recorded)
         whole.tensors.update(old_log_probs=recorded.log_probs, log_probs=after)
         for block in whole.split(PIECE):
-            table.add(Rows(block, PIECE, Conditions()))
+            table.add(Rows(block, PIECE, Conditions()), with_changes=True)
     return table.vector(with_changes=True)
 
 

@@ -28,8 +28,8 @@ class Selection:
         """A line of ones, and one for each value, with a column for each entry. Columns outside the mask are 0."""
         if self._values.keys() != set(names):
             raise ValueError(f"the measure declares {sorted(names)}, but gives {sorted(self._values)}")
-        mask = self._mask.double()
-        lines = torch.stack([mask, *(self._values[name].double() for name in names)])
+        mask = _as_float(self._mask)
+        lines = torch.stack([mask, *(_as_float(self._values[name]) for name in names)])
         return lines.nan_to_num_(0, 0, 0).mul_(mask)[..., columns].flatten(1)
 
 
@@ -124,6 +124,11 @@ def health_measure(measure: type[M]) -> type[M]:
     """Take this measure in every step, and log its metrics after each global step. health.py must import its module."""
     HEALTH_MEASURES.append(measure())
     return measure
+
+
+def _as_float(values: Tensor) -> Tensor:
+    """A CPU converts bytes three times as fast as booleans."""
+    return (values.view(torch.uint8) if values.dtype == torch.bool else values).double()
 
 
 def ratio(top: float, bottom: float) -> float | None:

@@ -1,6 +1,5 @@
 """Reduce one rank's passes of one optimizer step to their sums, as they arrive."""
 
-import torch
 from torch import Tensor
 
 from gradloc._backends.base import Topology
@@ -10,7 +9,6 @@ from gradloc._backends.recorded import RecordedPass
 from gradloc._measure import step_sums
 from gradloc._measure.health import HealthSums
 from gradloc._measure.pieces import PIECE, Block, Conditions, Rows
-from gradloc._measure.signal_sums import signal_sums
 from gradloc._measure.tally import Tally
 
 # On an accelerator, launching an operation costs more than running it. So there the pieces grow with the step, to
@@ -31,8 +29,7 @@ class Reduction:
         self.health_guard = Guard()
         """An error in the health sums costs only those. Any other error is raised."""
         self._for_trigger = Tally(step_sums.MEASURES, salt, self._device)
-        self._signal = torch.zeros(3, dtype=torch.float64, device=self._device)
-        self._health = HealthSums(topology, salt, self._device)
+        self._health = HealthSums(topology, salt, self._device, fresh=conditions.fresh)
         self._waiting: list[Block] = []
         self._positions = self._waiting_positions = 0
 
@@ -40,10 +37,7 @@ class Reduction:
         """Call it once for each pass, after its backward half."""
         self._positions += recorded.batch.weights.numel()
         with self.health_guard:
-            if (signal := signal_sums(recorded, self._piece)) is not None:
-                self._signal += on_device(signal, self._device)
-            if self._conditions.fresh:  # later, the updates have changed routes too
-                self._health.add_routes(recorded, self._piece)
+            self._health.add_pass(recorded, self._piece)
         if self._speaks:
             block = Block.of(recorded)
             if self._waiting and (
@@ -58,12 +52,12 @@ class Reduction:
     def for_trigger(self) -> Tensor:
         """The vector for `step_sums.read`."""
         self._sum_waiting()
-        return torch.cat([self._signal[::2], self._for_trigger.vector()])
+        return self._for_trigger.vector()
 
     def for_health(self, *, held_out: bool) -> Tensor:
         """The vector for `Health.update`. `held_out`: the weights have changed, and not by training on these rows."""
         self._sum_waiting()
-        return self._health.vector(self._signal[:2], held_out=held_out)
+        return self._health.vector(held_out=held_out)
 
     @property
     def _piece(self) -> int:

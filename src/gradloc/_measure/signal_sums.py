@@ -23,22 +23,21 @@ class RankSums(NamedTuple):
 
 
 def signal_sums(recorded: RecordedPass, positions: int) -> Tensor | None:
-    """The sums of the signal's square, of that at padding, and of its root, in pieces of so many positions."""
+    """The sums of the signal's square, and of that at padding, in pieces of so many positions."""
     signal, fed, batch = recorded.signal, recorded.fed_ids, recorded.batch
     if signal is None or fed is None:
         return None
     device, mask = signal.device, batch.attention_mask
     if mask is not None and not mask[:, : fed.shape[1]].shape == fed.shape == signal.shape:
         mask = None
-    sums, in_place = torch.zeros(3, dtype=torch.float64, device=device), torch.ones((), dtype=torch.bool, device=device)
+    sums, in_place = torch.zeros(2, dtype=torch.float64, device=device), torch.ones((), dtype=torch.bool, device=device)
     for tile in tiles(signal.shape, positions):
-        values = signal[tile].double()
-        squares, at_padding = values.square(), sums.new_zeros(())
+        squares, at_padding = signal[tile].double().square(), sums.new_zeros(())
         if mask is not None:
             # Rows that were packed or moved to the left have no padding where the mask has.
             in_place &= (on_device(batch.input_ids[tile], device) == fed[tile]).all()
-            at_padding = torch.where(on_device(mask[tile], device) == 0, squares, 0).sum()
-        sums += torch.stack([squares.sum(), at_padding, values.sqrt().sum()])
+            at_padding = torch.where(on_device(mask[tile], device).bool(), 0, squares).sum()
+        sums += torch.stack([squares.sum(), at_padding])
     sums[1] *= in_place
     return sums.nan_to_num_(0, 0)
 

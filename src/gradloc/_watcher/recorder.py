@@ -22,10 +22,19 @@ class Recorder:
         self._backend, self._reducer = backend, reducer
         self.passes: list[RecordedPass] = []
         self._rows_in_epoch = Counter[int]()
+        self._rows_let_go = 0
 
     def record(self, forward: Callable[[], T], batch: MicroBatch, guess: Callable[[], StepContext]) -> T:
         backend = self._backend
         assert isinstance(backend, TorchBackend)
+        if backend.guard.error is not None:
+            # The step will not be measured. If memory is short, the host's passes need what these hold.
+            self._rows_let_go += sum(len(each.rows) for each in self.passes)
+            with backend.guard:
+                self._rows_let_go += len(batch.input_ids)
+            self.passes = []
+            self._reducer.reset()
+            return forward()
         with backend.guard:
             latest = next((each for each in reversed(self.passes) if each.had_backward), None)
             if latest is not None and latest.was_discarded():
@@ -46,6 +55,8 @@ class Recorder:
             self._backend.end_step()
         if self._backend.guard.error is None:  # or else a hook may have missed a backward pass
             passes = [each for each in passes if each.had_backward] or passes
+        self._rows_in_epoch[epoch] += self._rows_let_go
+        self._rows_let_go = 0
         for each in passes:
             first = self._rows_in_epoch[epoch]
             self._rows_in_epoch[epoch] += len(each.rows)

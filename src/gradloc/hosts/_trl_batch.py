@@ -93,12 +93,13 @@ def describe(trainer: Any, inputs: dict[str, Any]) -> MicroBatch:
     # Unless TRL corrects for them, it never checks that a `rollout_func` gave a log-prob for each token.
     sampled = getattr(inputs.get("sampling_per_token_logps"), "shape", None) == mask.shape
     corrected = trainer.use_vllm and trainer.vllm_importance_sampling_correction
+    old = inputs.get("old_per_token_logps")
     return MicroBatch(
-        input_ids=torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1),
-        attention_mask=torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1),
+        input_ids=torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1).int(),
+        attention_mask=torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1).bool(),
         weights=weights,
         advantages=inputs["advantages"].reshape(len(mask), -1).expand_as(mask),
-        old_log_probs=torch.zeros_like(weights),
+        old_log_probs=torch.zeros_like(weights) if old is None else old,
         rollout_log_probs=torch.zeros_like(weights) if sampled else None,
         importance_weights=torch.ones_like(weights) if corrected else None,
         ref_log_probs=inputs.get("ref_per_token_logps") if trainer.beta else None,
@@ -109,11 +110,32 @@ def describe(trainer: Any, inputs: dict[str, Any]) -> MicroBatch:
     )
 
 
+class Scoring:
+    """TRL's call of the model, for probes to repeat. It keeps the ids and the mask only in the batch's narrow types."""
+
+    def __init__(
+        self, score: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any], batch: MicroBatch
+    ) -> None:
+        self._score, self._options = score, options
+        self._first: tuple[Any, ...] | None = args
+        self._args = list(args)
+        self._types: dict[int, torch.dtype] = {}
+        for index, narrow in ((1, batch.input_ids), (2, batch.attention_mask)):  # after the model
+            if narrow is not None and index < len(args) and getattr(args[index], "shape", None) == narrow.shape:
+                self._args[index], self._types[index] = narrow.copy_(args[index]), args[index].dtype
+
+    def __call__(self) -> Any:
+        args, self._first = self._first, None
+        if args is None:
+            args = tuple(each.to(self._types[at]) if at in self._types else each for at, each in enumerate(self._args))
+        return self._score(*args, **self._options)
+
+
 def complete(trainer: Any, inputs: dict[str, Any], batch: MicroBatch, log_probs: Tensor) -> None:
-    old = inputs.get("old_per_token_logps")
-    old = log_probs if old is None else old  # on policy, TRL spares itself that pass
-    assert batch.old_log_probs is not None
-    batch.old_log_probs.copy_(old)
+    old = batch.old_log_probs
+    assert old is not None
+    if inputs.get("old_per_token_logps") is None:  # on policy, TRL spares itself that pass
+        old.copy_(log_probs)
     if batch.rollout_log_probs is not None:
         sampled = inputs["sampling_per_token_logps"]
         batch.rollout_log_probs.copy_(torch.where(sampled.isnan(), old, sampled))  # NaN: vLLM gave no score

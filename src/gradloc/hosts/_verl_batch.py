@@ -26,19 +26,28 @@ class Layout:
         ids = micro_batch["input_ids"]
         # Counted from 1, so that padding gets the spare slot 0. verl's own slicing says which place goes where.
         places = no_padding_2_padding(torch.arange(1, len(ids.values()) + 1, device=ids.device), micro_batch)
-        self.device, self.width, self._places = device, places.shape[1], on_device(places, device)
+        lengths = (places > 0).sum(dim=1, keepdim=True)
+        self.device, self.width = device, places.shape[1]
+        self._first_places, self._lengths = on_device(places[:, :1].clone(), device), on_device(lengths, device)
 
         starts, stops = ids.offsets()[:-1, None], ids.offsets()[1:, None]
-        splits = stops - (places > 0).sum(dim=1, keepdim=True)
+        splits = stops - lengths
         columns = splits + torch.arange(-int((splits - starts).max()), self.width, device=ids.device)
         attended = (columns >= starts) & (columns < stops)
-        self.input_ids = on_device(ids.values()[columns * attended] * attended, device)
+        self.input_ids = on_device((ids.values()[columns * attended] * attended).int(), device)
         self.attention_mask = on_device(attended, device)
         self._firsts: list[int] = (starts - columns[:, :1]).flatten().tolist()
 
+    @property
+    def _places(self) -> Tensor:
+        """They are worked out each time, since a layout is kept until its step ends."""
+        columns = torch.arange(self.width, device=self.device)
+        return (self._first_places + columns) * (columns < self._lengths)
+
     def responses(self, jagged: Tensor) -> Tensor:
         """(rows, width), with zeros as padding."""
-        return pad(jagged.values(), (1, 0)).gather(0, self._places.flatten()).view_as(self._places)
+        places = self._places
+        return pad(jagged.values(), (1, 0)).gather(0, places.flatten()).view_as(places)
 
     def with_responses(self, jagged: Tensor, responses: Tensor) -> Tensor:
         """The same values as `jagged`, but the response's gradient passes through `responses`."""

@@ -125,13 +125,14 @@ class _Hooks(TrainerCallback):
         if self._inputs is None or not torch.is_grad_enabled():
             return score(*args, **kwargs)
         self._taps += 1
-        monitor, batch = self._monitor, None
+        monitor, scoring = self._monitor, None
         with monitor.guard:
             batch = _trl_batch.describe(self._trainer, self._inputs)
-        if batch is None:
+            scoring = _trl_batch.Scoring(score, args, kwargs, batch)
+        if scoring is None:
             return score(*args, **kwargs)
         uses = self._trainer.args.steps_per_generation * self._trainer.num_iterations
-        outputs = monitor.record(partial(score, *args, **kwargs), batch, may_be_fresh=self._trainer._step % uses == 0)
+        outputs = monitor.record(scoring, batch, may_be_fresh=self._trainer._step % uses == 0)
         with monitor.guard:
             _trl_batch.complete(self._trainer, self._inputs, batch, outputs[0].detach())
         return outputs

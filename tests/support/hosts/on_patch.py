@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from verl import DataProto
 from verl.workers.actor.dp_actor import DataParallelPPOActor
 
@@ -24,6 +25,8 @@ def train(scene, job):
             config = actor_config(setup, bisect_dump_dir=str(job.folder / "bisect_dump"), **job.settings)
             actor = quiet_actor(DataParallelPPOActor, config, model, optimizer)
             actor.gradloc.set_tokenizer(tiny_tokenizer())
+        if setup.dtype == "float16":  # verl's own scaler switches itself off without CUDA
+            actor.scaler = ShardedGradScaler("cpu", init_scale=1024)
         result.received, index = rows, np.array([row // GROUP for row in rows], dtype=object)
         for _ in range(job.steps):
             data = DataProto.from_dict(scene.padded(rows), {"index": index}, meta_info={"temperature": 1.0})
