@@ -80,8 +80,10 @@ def compare(step: Step, baseline: Baseline, tokens: float, *, advantage_outlier:
     usual = step.norm / rise
     faulty_loss = self_excusing or min(step.multiplier, baseline.ratio(step, "multiplier") or math.inf) > MARGIN
     has_sign = faulty_loss or baseline.ratio(step, "last_layers") > _LAST_LAYERS_MARGIN
-    if not has_sign:  # a steep token is usually at right angles to the rest
-        limit = usual * math.hypot(margin, _STEEP_TOKEN / math.sqrt(tokens))
+    # A steep token's gradient is usually at right angles to the rest.
+    lenient = usual * math.hypot(margin, _STEEP_TOKEN / math.sqrt(tokens))
+    if not has_sign:
+        limit = lenient
     elif baseline.reliable:  # no lower than it must be, so that what a search leaves of the step can be under it
         limit = min(max(step.norm / DOUBLED, DOUBLED * usual), margin * usual)
     else:
@@ -90,4 +92,4 @@ def compare(step: Step, baseline: Baseline, tokens: float, *, advantage_outlier:
         return Comparison(Verdict.QUIET, limit)
     if faulty_loss or rise > steepest_rise(tokens, margin):
         return Comparison(Verdict.SPIKE, limit)
-    return Comparison(Verdict.DOUBTFUL, limit, margin * usual, has_sign)
+    return Comparison(Verdict.DOUBTFUL, limit, lenient, has_sign)
