@@ -78,6 +78,12 @@ def test_last_layers_that_vary_by_nature_are_no_witnesses(tmp_path):
     assert untouched([toy.step(gain=draw.choice([1, 1, 2.5])) for _ in sizes])
 
 
+def test_without_sweeps_the_last_layers_still_show_a_spike_in_a_step_of_few_tokens(tmp_path):
+    toy = Toy(tmp_path, on_spike="skip", bisect_budget_steps=0)
+    two_rows = {"width": 2, "advantage": torch.zeros(ROWS, 1).index_fill(0, torch.tensor([3, 4]), 1)}
+    assert untouched(toy.run(20, **two_rows)) and not toy.step(**two_rows, amplify=10).apply
+
+
 def test_the_last_layer_alone_is_no_witness(tmp_path):
     toy = warmed_up(tmp_path)
     toy.model[3].bias.register_hook(lambda grad: grad * 7)

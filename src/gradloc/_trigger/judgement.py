@@ -47,7 +47,8 @@ class Limits:
 class Judgement:
     verdict: Verdict
     limits: Limits = Limits()
-    limit_without_largest: float = math.inf  # on a doubtful step's norm without its few largest tokens
+    usual_norm: float = 0.0  # a doubtful step's, at the median level
+    limit_without_largest: float = math.inf  # on its norm without its few largest tokens
     has_fault_sign: bool = False  # something besides the norm is unusual
     has_many_tokens: bool = False  # the gradient was expected to rest on far more tokens than a profile lists
     advantage_excess: float = 0.0  # over the most that the estimator can give, if that is known
@@ -66,11 +67,11 @@ def settle(judgement: Judgement, norm: float, evidence: Evidence) -> Judgement:
 
 
 def settle_unswept(judgement: Judgement, norm: float) -> Judgement:
-    """The verdict where the user has turned sweeps off. What no sweep would call too large passes."""
+    """The verdict where the user has turned sweeps off. A sign of a fault then needs the usual margin too."""
     if judgement.audited:
         return Judgement(Verdict.QUIET)
-    if norm <= judgement.limit_without_largest:
-        return Judgement(Verdict.QUIET, replace(judgement.limits, norm=judgement.limit_without_largest))
+    if norm <= (limit := MARGIN * judgement.usual_norm):
+        return Judgement(Verdict.QUIET, replace(judgement.limits, norm=limit))
     return replace(judgement, verdict=Verdict.SPIKE)
 
 

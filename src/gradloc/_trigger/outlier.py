@@ -42,6 +42,7 @@ class Baseline:
 class Comparison:
     verdict: Verdict
     limit: float
+    usual_norm: float = 0.0
     limit_without_largest: float = math.inf
     has_fault_sign: bool = False
 
@@ -92,4 +93,4 @@ def compare(step: Step, baseline: Baseline, tokens: float, *, advantage_outlier:
         return Comparison(Verdict.QUIET, limit)
     if faulty_loss or rise > steepest_rise(tokens, margin):
         return Comparison(Verdict.SPIKE, limit)
-    return Comparison(Verdict.DOUBTFUL, limit, lenient, has_sign)
+    return Comparison(Verdict.DOUBTFUL, limit, usual, lenient, has_sign)

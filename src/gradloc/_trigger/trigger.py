@@ -84,7 +84,12 @@ class Trigger:
         unit = tau_unit(sums) / max(baseline.ratio(step, "unevenness"), 1)
         limits = Limits(found.limit / unit if 0 < unit < math.inf else math.inf, found.limit, self._warm)
         return Judgement(
-            found.verdict, limits, found.limit_without_largest, found.has_fault_sign, advantage_excess=excess
+            found.verdict,
+            limits,
+            usual_norm=found.usual_norm,
+            limit_without_largest=found.limit_without_largest,
+            has_fault_sign=found.has_fault_sign,
+            advantage_excess=excess,
         )
 
     def learn(self, norm: float, sums: StepSums, epoch: int) -> None:
