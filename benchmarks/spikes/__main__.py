@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.study import arms, tasks
+from benchmarks.study import tasks
 from gradloc._tools.demo.cases.ranks import run_on_ranks
 from gradloc._tools.demo.cases.tasks import TASKS
 from gradloc._tools.patching.copy import patched_copy
@@ -22,7 +22,6 @@ from gradloc._tools.patching.copy import patched_copy
 from .ablate import table, tally
 
 ROOT = Path(__file__).parents[2]
-_ARMS = [arm for arm in arms.SOUND if not arm.startswith("one ")]  # those two are the easiest
 _TIMEOUT = 1800
 
 
@@ -38,10 +37,8 @@ def main():
     TASKS.update(tasks.OWN)
     names = options.task or list(TASKS)
 
-    for seed, task, arm in itertools.product(options.seeds, names, _ARMS):
-        job = arms.Job(arm, task, seed)
-        if not (path := options.traces / f"{job.name}.pkl").exists():
-            _record(job, path)
+    if options.seeds:
+        _record_missing(options.traces, names, options.seeds)
     for title, unseen in (("The tasks that shaped the rules", False), ("The tasks that did not", True)):
         chosen = [name for name in names if (name in tasks.UNSEEN) == unseen]
         paths = [path for name in chosen for path in sorted(options.traces.glob(f"verl-{name}-*.pkl"))]
@@ -49,16 +46,21 @@ def main():
         print(f"{title}, {len(paths)} runs:\n\n{table(counts)}\n")
 
 
-def _record(job, path):
-    if "verl" not in sys.modules:
-        sys.path.insert(0, str(patched_copy(ROOT / "build/patched")))
+def _record_missing(folder, names, seeds):
+    sys.path.insert(0, str(patched_copy(ROOT / "build/patched")))  # before anything imports verl
+    from benchmarks.study.arms import SOUND, Job
+
     from .record import record
 
-    TASKS[job.task].model()  # here, so that the forks share the warm start
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.redirect_stdout(io.StringIO()):
-        run_on_ranks(1, partial(_write, record, job, path), _TIMEOUT)
-    print(job.name, file=sys.stderr, flush=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    hard_arms = [arm for arm in SOUND if arm not in ("one epoch", "one mini-batch")]
+    for seed, task, arm in itertools.product(seeds, names, hard_arms):
+        job = Job(arm, task, seed)
+        if not (path := folder / f"{job.name}.pkl").exists():
+            TASKS[task].model()  # here, so that the forks share the warm start
+            with contextlib.redirect_stdout(io.StringIO()):
+                run_on_ranks(1, partial(_write, record, job, path), _TIMEOUT)
+            print(job.name, file=sys.stderr, flush=True)
 
 
 def _write(record, job, path):
