@@ -262,7 +262,7 @@ class RecordWithTexts(Record):
 
 @dataclass
 class Alert:
-    """A logged warning. `rule` is the run's cause, `no_progress`, `level_moved`, `restored_rate` or `deleted_files`."""
+    """A logged warning. `rule` is the run's cause, or names an event such as `level_moved` or `deleted_files`."""
 
     rule: str
     message: str

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 from launch.launching import ACTOR, ROLLOUT, launch, script
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 
 from gradloc._tools.demo.tiny_model import tiny_model
 
@@ -160,3 +161,13 @@ def test_the_checks_import_neither_torch_nor_verl(folder):
     code = "import sys, gradloc._cli as c; c.main(['launch', '--check', '--model=.']); print(*sys.modules)"
     result = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True, timeout=120)
     assert "hydra" in result.stdout.split() and not {"torch", "verl", "ray"} & set(result.stdout.split())
+
+
+def test_layered_summon_is_refused_as_peft_finds_no_adapter_in_one_layers_weights(check):
+    model = get_peft_model(tiny_model(), LoraConfig(target_modules="all-linear"))
+    layer = model.base_model.model.model.layers[0]
+    assert get_peft_model_state_dict(model) and not get_peft_model_state_dict(model, state_dict=layer.state_dict())
+    lora = "actor_rollout_ref.model.lora_rank=8"
+    assert check(lora)[0] == []
+    (problem,) = check(lora, f"{ROLLOUT}.layered_summon=True")[0]
+    assert "no adapter to send" in problem

@@ -12,6 +12,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from gradloc._tools.demo import command, isolation, task, verl_run, vllm_run
 
@@ -36,10 +37,19 @@ def outcome(out, log):
     return SimpleNamespace(out=out, log=log, steps=steps, gaps=gaps, records=records, planted=planted)
 
 
-def train_until_stale(out, scratch, *overrides):
+def tiny_qwen(folder):
+    """The demo's model in the launcher's default family. With LoRA, verl cannot send vLLM a Llama's weights."""
+    config = read(task.tiny_model(folder) / "config.json")
+    config |= {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
+    (folder / "config.json").write_text(json.dumps(config))
+    AutoModelForCausalLM.from_pretrained(folder).save_pretrained(folder)  # This adds Qwen's biases, at zero.
+    return folder
+
+
+def train_until_stale(out, scratch, *overrides, model=task.tiny_model):
     """The demo's launch with other settings, and with the weights of its last step withheld."""
     (scratch / "host").mkdir()
-    launch = vllm_run.prepare(out, task.tiny_model(scratch / "model"), scratch / "host")
+    launch = vllm_run.prepare(out, model(scratch / "model"), scratch / "host")
     environment = command.environment(launch, out) | {"STALE_FLAG": str(scratch / "stale")}
     environment["VERL_USE_EXTERNAL_MODULES"] += ",on_vllm.stale_weights"
     lines = []
@@ -75,9 +85,10 @@ def resumed(demo, tmp_path_factory):
 def lora(tmp_path_factory):
     """FSDP2 on one rank. The adapter starts at zero, so its arrival shows only from the second step."""
     adapter = (f"{MODEL}.lora_rank=8", f"{MODEL}.lora_alpha=16", f"{ACTOR}.optim.lr=1e-3", f"{ACTOR}.strategy=fsdp2")
-    base = (f"{ROLLOUT}.load_format=safetensors", f"{ROLLOUT}.layered_summon=True")  # See docs/launch.md.
-    run = ("trainer.n_gpus_per_node=1", "trainer.total_training_steps=6", *base)
-    return train_until_stale(*map(tmp_path_factory.mktemp, ("lora", "lora-scratch")), *adapter, *run, TOP_K)
+    run = ("trainer.n_gpus_per_node=1", "trainer.total_training_steps=6")
+    return train_until_stale(
+        *map(tmp_path_factory.mktemp, ("lora", "lora-scratch")), *adapter, *run, TOP_K, model=tiny_qwen
+    )
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
+
 _ROLLOUT = "actor_rollout_ref.rollout"
 _EXTRA = f"{_ROLLOUT}.engine_kwargs.vllm"
 _REPLAY, _REPLAY_MODE = f"{_ROLLOUT}.enable_rollout_routing_replay", "actor_rollout_ref.actor.router_replay.mode"
@@ -22,6 +24,11 @@ def problems(config: Any) -> Iterator[str]:
     options = vllm_options() if rollout.name == "vllm" else set()
     yield from _correction(config.algorithm.rollout_correction, rollout)
     yield from _routes(config.actor_rollout_ref.actor, rollout, options)
+    if config.actor_rollout_ref.model.lora_rank and rollout.layered_summon and _peft_needs_whole_names():
+        yield (
+            f"with the installed peft, {_ROLLOUT}.layered_summon finds no adapter to send, so the engine would never "
+            "follow the training: set it to False"
+        )
     if options:
         yield from _unknown_options(rollout, options)
     if rollout.name == "vllm" and rollout.cudagraph_capture_sizes:
@@ -57,6 +64,11 @@ def vllm_options() -> set[str]:
     # The engine spells its options out. The server makes one of each field of a dataclass.
     names = re.findall(r'"--([\w-]+)"', engine + server) + re.findall(r"^    (\w+): ", server, re.MULTILINE)
     return {name.replace("-", "_") for name in names}
+
+
+def _peft_needs_whole_names() -> bool:
+    """`layered_summon` gives it one layer's weights at a time, under names that begin at that layer."""
+    return any(Version(each.version) >= Version("0.22") for each in importlib.metadata.distributions(name="peft"))
 
 
 def _extra(rollout: Any) -> dict[str, Any]:
