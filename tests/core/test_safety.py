@@ -61,7 +61,7 @@ def survived(results):
 @pytest.mark.parametrize(
     ("target", "rank", "call"),
     [
-        ("gradloc._watcher.investigation.spare_gradients", 1, 1),
+        ("gradloc._watcher.investigation.SpareMemory", 1, 1),
         ("gradloc._probe.census._rows", 0, 1),
         ("gradloc._backends.torch_backend.ParkedGrads", 1, 1),
         ("gradloc._watcher.investigation.find", 1, 1),
@@ -87,26 +87,36 @@ def test_an_error_in_one_ranks_probe_before_the_model_runs(ranks):
     assert "rank 1: RuntimeError: planted failure" in warning
 
 
-def test_an_error_inside_the_sharded_model_ends_the_run_rather_than_corrupt_it(ranks):
-    def train():
-        case, _, tau = planted(Setup(rows=2), faults.token_mismatch)
-        run = Run(case, grad_norm_threshold=tau)
-
-        def fail_in_probes(*_):
-            if run.passes > 1:
+@pytest.mark.parametrize("where", ["forward", "backward"])
+@pytest.mark.parametrize(
+    "setup",
+    [Setup(rows=4), Setup(rows=4, strategy="fsdp", use_orig_params=True, dtype="bfloat16", checkpointing="reentrant")],
+    ids=["fsdp2", "fsdp"],
+)
+def test_running_out_of_memory_inside_the_sharded_model_on_one_rank(ranks, setup, where):
+    @contextlib.contextmanager
+    def sabotage(run):
+        def fail(*_):
+            if dist.get_rank() == 1 and torch._C._len_torch_dispatch_stack():  # only extra passes run under a mode
                 raise torch.OutOfMemoryError("planted failure")
 
-        run.model.model.layers[1].mlp.register_forward_hook(fail_in_probes)
-        with pytest.raises(RuntimeError, match="planted failure.*Resume from a checkpoint"):
-            run.update()
-        return run.optimizer.state == {}
+        def after(_, __, output):
+            if where == "forward":
+                fail()
+            elif output.requires_grad:
+                output.register_hook(fail)
 
-    assert ranks(2, train, timeout=60) == [True, True]
+        with run.model.model.layers[0].mlp.register_forward_hook(after):
+            yield
+
+    warning, records = survived(ranks(2, lambda: train_through(sabotage, faults.token_mismatch, setup), timeout=60))
+    assert "rank 1: OutOfMemoryError: planted failure" in warning
+    assert [each["reason"] for each in records] == ["no_memory"] * 2
 
 
-def test_running_out_of_memory_on_one_rank_leaves_a_record_of_the_spike(ranks, tmp_path):
+def test_a_pass_that_cannot_be_unwound_ends_the_run_on_every_rank_and_leaves_a_record(ranks, tmp_path):
     def train():
-        case, _, tau = planted(Setup(rows=2), faults.token_mismatch)
+        case, _, tau = planted(Setup(rows=2, offload="activations"), faults.token_mismatch)
         run = Run(case, grad_norm_threshold=tau, bisect_dump_dir=str(tmp_path))
 
         def fail_in_probes(*_):
@@ -114,13 +124,13 @@ def test_running_out_of_memory_on_one_rank_leaves_a_record_of_the_spike(ranks, t
                 raise torch.OutOfMemoryError("planted failure")
 
         run.model.model.layers[0].mlp.register_forward_hook(fail_in_probes)
-        run.update()  # rank 0 waits inside the model until the job is ended
+        with pytest.raises(RuntimeError, match="Resume from a checkpoint"):
+            run.update()
+        return run.optimizer.state == {}
 
-    with pytest.raises(RuntimeError, match="(?s)on rank 1.*planted failure.*Resume from a checkpoint"):
-        ranks(2, train, timeout=60)
+    assert ranks(2, train, timeout=60) == [True, True]
     [record] = [json.loads(path.read_text()) for path in tmp_path.glob("spike_*.json")]
     assert (record["reason"], record["complete"]) == ("interrupted", False)
-    assert record["grad_norm"] > record["norm_threshold"] and "memory" in record["explanation"]
 
 
 def test_parking_goes_by_the_memory_that_is_free_now_and_by_the_limit_of_the_job():
@@ -133,7 +143,7 @@ def test_parking_goes_by_the_memory_that_is_free_now_and_by_the_limit_of_the_job
     }
     device = mock.Mock(**{f"{name}.return_value": value for name, value in books.items()})
     with mock.patch("torch.get_device_module", return_value=device):
-        assert 80e9 < memory.device_room(torch.device("cuda"), activations=10e9) < 90e9
+        assert 80e9 < memory.device_room(torch.device("cuda"), needed=20e9) < 90e9
     with mock.patch("proclimits.get_memory_budget", return_value=mock.Mock(available=12345)):
         assert memory.host_room() == 12345
 

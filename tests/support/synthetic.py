@@ -146,6 +146,7 @@ class Prober:
 
     def __init__(self, batch):
         self._batch, self._noise = batch, np.random.default_rng(0)
+        self.difference = 0.0
         self.rounding = _BF16_ROUNDING if batch.bf16 else _FP32_ROUNDING
         self._row_own = np.add.reduceat(batch.own**2, batch.edges[:-1])
         self._row_shared = np.array([batch.shared_sum(*batch.span(row)) for row in range(len(batch.loads))])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradloc._backends.guard import Guard
+from gradloc._backends.memory import StepPeak
 from gradloc._backends.recorded import RecordedPass
 from gradloc._backends.shards import Shard, ShardLayout
 
@@ -50,6 +51,8 @@ class Replayed:
     """False if the model was given other tokens, or returned other shapes, than in the recorded pass."""
     embedding_norms: Tensor | None = None
     """At each fed position."""
+    signal: Tensor | None = None
+    """The norm of the gradient at each of them."""
     nonfinite: dict[tuple[str, str], Tensor] = field(default_factory=dict)
     """By layer and direction, `forward` or `backward`, in the order of the pass: the fed positions that are bad."""
 
@@ -61,8 +64,17 @@ class Bypass(NamedTuple):
     way: str
 
 
+class BorrowedGraph(RuntimeError):
+    """A replay's backward pass would run into a graph that it has not built."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "`forward` uses a tensor that was computed from trained weights before it; compute that inside"
+        )
+
+
 class PassFailed(RuntimeError):
-    """An error inside a distributed model. Its collectives and its sharding are then in an unknown state."""
+    """An error inside a distributed model that could not be unwound. The model is then in an unknown state."""
 
     @classmethod
     def on(cls, rank: int, error: Exception) -> "PassFailed":
@@ -97,6 +109,7 @@ class Backend(ABC):
     vocabulary: int | None = None
     guard: Guard
     """Around all of GradLoc's work on the host's own passes."""
+    peak: StepPeak
 
     @property
     @abstractmethod
@@ -140,8 +153,8 @@ class Backend(ABC):
         return None
 
     @abstractmethod
-    def undisturbed(self, recorded: RecordedPass) -> AbstractContextManager[None]:
-        """Undo, on leaving, what extra passes do to random generators, training modes and buffers."""
+    def undisturbed(self, *passes: RecordedPass) -> AbstractContextManager[None]:
+        """Undo what replays of these passes do to random generators, training modes, buffers and other tensors."""
 
     @abstractmethod
     def replay(self, replays: Sequence[Replay], agree: Callable[[], None]) -> list[Replayed]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gradloc._backends.base import Bypass
-from gradloc._backends.graph import Edge, edge_of, leaves_of
+from gradloc._backends.graph import Edge, edge_of, graph_of
 from gradloc._backends.parking import local
 from gradloc._backends.recorded import as_outputs
 from gradloc._backends.sharding import Sharding
@@ -22,7 +22,8 @@ _WATCHED = 0  # in the place of a tensor's id: any weight of the watched model
 _IN_THE_LOSS = "a term of the loss does not come from what `forward` returns"
 _EARLIER = "the gradient was not zero when the step's first recorded backward pass began"
 _BETWEEN = "something else than the recorded backward passes wrote to the gradient"
-_UNSEEN = "GradLoc could not see the loss, since `backward` was not called on it in the thread that recorded"
+_UNSEEN = "GradLoc could not see the loss, since it was not given to a plain `backward` in the thread that recorded"
+_UNFOLLOWED = "a tensor outside the model joined in too late in the step for GradLoc to follow its gradient"
 _BACKWARD = torch.autograd.backward.__code__
 
 _Mark = tuple[weakref.ref[Tensor], int, int] | None
@@ -31,11 +32,12 @@ _Mark = tuple[weakref.ref[Tensor], int, int] | None
 class Bypasses:
     """Follows one optimizer step. It never waits for the device before `found` is called."""
 
-    def __init__(self, sharding: Sharding) -> None:
-        self._sharding = sharding
+    def __init__(self, sharding: Sharding, outside: Sharding) -> None:
+        self._sharding, self._outside = sharding, outside
         self._ends: set[Edge] = set()  # the recorded outputs
         self._thread = threading.get_ident()
         self._others = weakref.WeakValueDictionary[int, Tensor]()  # by id: what the passes reach outside the model
+        self._follow(outside.holders)
         self._marks: dict[int, list[_Mark]] = {}
         self._earlier: dict[int, list[Tensor]] = {}  # the norms of what the gradients held before their first pass
         self._seen: dict[int, str] = {}
@@ -46,11 +48,11 @@ class Bypasses:
 
     def after_forward(self, outputs: Sequence[Tensor | None]) -> None:
         if not self._ends:  # one walk through the model's graph in each step
-            own = self._sharding.leaves()
-            self._others.update({id(leaf): leaf for leaf in leaves_of(outputs) if id(leaf) not in own})
+            self._follow(graph_of(outputs).leaves)
         self._ends |= {edge_of(each) for each in outputs if each is not None and each.grad_fn is not None}
         # FSDP1 moves its gradients about from here on, and allows no other backward pass before this one's.
-        self._marks = {} if self._sharding.flattens or not self._marks else self._mark()
+        flattens = self._sharding.flattens or self._outside.flattens
+        self._marks = {} if flattens or not self._marks else self._mark()
 
     def backward_began(self) -> None:
         """Call it from a hook on each recorded output."""
@@ -65,8 +67,11 @@ class Bypasses:
         losses, own = _losses(self._thread), self._sharding.leaves()
         if losses is None:
             self._seen.setdefault(_WATCHED, _UNSEEN)
-        for leaf in leaves_of(losses or (), short_of=self._ends):
-            self._seen.setdefault(_WATCHED if id(leaf) in own else id(leaf), _IN_THE_LOSS)
+        graph, gathered = graph_of(losses or (), short_of=self._ends), self._outside.holders_of_gathered()
+        if graph.has_hidden_part:
+            self._seen.setdefault(_WATCHED, _IN_THE_LOSS)
+        for leaf in graph.leaves:
+            self._seen.setdefault(_WATCHED if id(leaf) in own else id(gathered.get(id(leaf), leaf)), _IN_THE_LOSS)
 
     def backward_ended(self) -> None:
         self._marks = self._mark()
@@ -76,17 +81,27 @@ class Bypasses:
         self._compare()
         self._marks = {}
 
-    def found(self, reached: Iterable[Tensor]) -> Bypass | None:
-        """The way around the record, if there was one to the model's weights or to these other tensors."""
-        for key in (*map(id, reached), _WATCHED):
+    def found(self, reached: Sequence[tuple[Tensor, bool]]) -> Bypass | None:
+        """The way around the record, if there was one to the model's weights or to these other tensors.
+
+        Each comes with whether the step left it a gradient.
+        """
+        if any(had_gradient and id(each) not in self._earlier for each, had_gradient in reached):
+            return Bypass(False, _UNFOLLOWED)
+        for key in (*(id(each) for each, _ in reached), _WATCHED):
             if key in self._seen:
                 return Bypass(key == _WATCHED, self._seen[key])
             if any(bool(norm != 0) for norm in self._earlier.get(key, ())):
                 return Bypass(key == _WATCHED, _EARLIER)
         return None
 
+    def _follow(self, leaves: Iterable[Tensor]) -> None:
+        own = self._sharding.leaves() | self._outside.holders_of_gathered().keys()
+        self._others.update({id(leaf): leaf for leaf in leaves if leaf.requires_grad and id(leaf) not in own})
+
     def _gradients(self) -> dict[int, list[Tensor | None]]:
-        return {_WATCHED: self._sharding.accumulated(), **{key: [leaf.grad] for key, leaf in self._others.items()}}
+        others = {key: [leaf.grad, getattr(leaf, "_saved_grad_shard", None)] for key, leaf in self._others.items()}
+        return {_WATCHED: self._sharding.accumulated(), **others}
 
     def _mark(self) -> dict[int, list[_Mark]]:
         return {
@@ -104,12 +119,19 @@ class Bypasses:
 def _losses(thread: int) -> Sequence[Tensor] | None:
     """What this thread has called `backward` on. torch tells a hook no more than the node that it sits on.
 
-    On an accelerator the hook runs in another thread, while this one waits in that call.
+    On an accelerator the hook runs in another thread, while this one waits in that call. Whatever is not as expected
+    gives None, so a change in torch can cost a step, but cannot let a wrong gradient through.
     """
-    frame = sys._current_frames().get(thread)
-    while frame is not None and frame.f_code is not _BACKWARD:
+    losses, frame = list[Tensor](), sys._current_frames().get(thread)
+    while frame is not None:
+        if frame.f_code is _BACKWARD:  # a reentrant checkpoint makes one such call within another
+            arguments = frame.f_locals
+            if (
+                "inputs" not in arguments or arguments["inputs"] is not None
+            ):  # then only some tensors get their gradient
+                return None
+            losses += as_outputs(arguments.get("tensors"))
         frame = frame.f_back
-    losses = None if frame is None else as_outputs(frame.f_locals["tensors"])
     return losses if losses and all(isinstance(each, Tensor) for each in losses) else None
 
 

@@ -32,6 +32,10 @@ def host_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=is_accelerator(device))
 
 
+def host_copy(tensor: Tensor) -> Tensor:
+    return host_buffer(tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
+
+
 def release_host_buffers() -> None:
     """Give the memory of buffers that are no longer in use back to the system. torch would keep it pinned for good."""
     global _has_pinned

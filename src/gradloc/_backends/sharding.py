@@ -44,7 +44,8 @@ class Sharding:
         """The modules that gather their weights when they are called."""
         self.holders: list[Tensor] = []
         """Every tensor with a `.grad` that training reads. Under FSDP1 some are views of others."""
-        self.reuses_buffers = any(isinstance(each, nn.parallel.DistributedDataParallel) for each in modules)
+        self._ddp: list[Any] = [each for each in modules if isinstance(each, nn.parallel.DistributedDataParallel)]
+        self.reuses_buffers = bool(self._ddp)
         """Whether a backward pass may write into the memory of an earlier gradient, even once that is unset."""
         self.pieces: list[HeldPiece] = []
         for module in self._fsdp2:  # only sharded parameters receive gradients
@@ -66,6 +67,10 @@ class Sharding:
     def leaves(self) -> set[int]:
         """The ids of all tensors through which a backward pass reaches the weights. FSDP2's are its gathered copies."""
         return {*map(id, self.holders), *(id(gathered) for _, gathered in self._gathered())}
+
+    def holders_of_gathered(self) -> dict[int, Tensor]:
+        """By the id of each of FSDP2's gathered copies, the parameter that gets its gradient."""
+        return {id(gathered): each.sharded_param for each, gathered in self._gathered() if gathered is not None}
 
     def accumulated(self) -> list[Tensor | None]:
         """Every place in which gradients add up, also where the ranks have not averaged them yet."""
@@ -90,15 +95,24 @@ class Sharding:
                 handle.post_reshard()
             handle._prefetched = False
 
-    def abandon_forward(self) -> bool:
-        """Forget a forward pass that ended halfway on every rank. Returns False if this torch has no way to."""
-        for state in (*self._fsdp1, *filter(None, (module._handle for module in self._fsdp1))):
-            name = "training_state" if isinstance(state, nn.Module) else "_training_state"
-            setattr(state, name, type(getattr(state, name)).IDLE)
-        if self._fsdp2:
-            if not hasattr(self._fsdp2[0], "reset_iter_state"):
+    def abandon_pass(self) -> bool:
+        """Forget a pass that ended halfway, before the same collective on every rank. False if this torch cannot."""
+        for module in self._ddp:
+            module.reducer._reset_state()
+        for module in self._fsdp1:
+            _reset_fsdp1(module)
+        for parameter, gathered in self._gathered():
+            parameter.unsharded_accumulated_grad = None
+            if gathered is not None:
+                gathered.grad = None
+        for module in self._fsdp2:
+            state = module._get_fsdp_state()
+            if hasattr(module, "reset_iter_state"):
+                if state._is_root:
+                    module.reset_iter_state()
+            elif state._training_state.name != "IDLE" or state._state_ctx.post_backward_final_callback_queued:
                 return False
-            self._fsdp2[0].reset_iter_state()
+        self.reshard()
         return True
 
     def _cut(self, model: nn.Module, world_size: int) -> None:
@@ -121,6 +135,25 @@ class Sharding:
                 experts = expert_spans(name, local(parameter).shape, first_expert=first)
                 self.holders.append(parameter)
                 self.pieces.append(HeldPiece(layer_of(name), world_size / shards, parameter, experts=experts))
+
+
+def _reset_fsdp1(module: Any) -> None:
+    """What FSDP1 does at the end of a backward pass, but with the gradient thrown away."""
+    module.training_state = type(module.training_state).IDLE
+    if module._is_root:
+        module._post_backward_callback_queued = False
+        module._exec_order_data.next_iter()
+    if (handle := module._handle) is not None:
+        handle._training_state = type(handle._training_state).IDLE
+        handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = False
+        flat = handle.flat_param
+        flat.grad, flat._post_backward_called = None, False
+        vars(flat).pop("_saved_grad_shard", None)
+        if hook := vars(flat).pop("_post_backward_hook_state", None):
+            hook[-1].remove()
+        if flat.data_ptr() != flat._local_shard.data_ptr():
+            handle.reshard(True)
+            handle.post_reshard()
 
 
 def _flat_pieces(prefix: str, handle: Any, world_size: int) -> list[HeldPiece]:

@@ -2,9 +2,8 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,44 +12,53 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradloc._backends import activations, devices, layers, memory
-from gradloc._backends.base import Backend, Bypass, PassFailed, Replay, Replayed, Topology
+from gradloc._backends.base import Backend, BorrowedGraph, Bypass, Replay, Replayed, Topology
 from gradloc._backends.bypass import Bypasses
-from gradloc._backends.graph import leaves_of
+from gradloc._backends.generators import RandomState, random_state
+from gradloc._backends.graph import graph_of, next_node_number
 from gradloc._backends.guard import Guard
-from gradloc._backends.outside import OutsideGradients
+from gradloc._backends.lockstep import Lockstep
+from gradloc._backends.operations import Operations
+from gradloc._backends.outside import OutsideGradients, sharding_outside
 from gradloc._backends.parking import ParkedGrads, local
 from gradloc._backends.places import places_of
+from gradloc._backends.reach import Reach
 from gradloc._backends.recorded import UNGUARDED, RecordedPass, as_outputs, backward_with, position_norms
 from gradloc._backends.routers import Picks, routing_modules, watching_routers
 from gradloc._backends.sharding import Sharding
 from gradloc._backends.shards import Shard, ShardLayout
-from gradloc._backends.side_effects import leaving_no_trace, random_state, set_random_state
+from gradloc._backends.side_effects import OwnGenerators, leaving_no_trace
 from gradloc._batch import MicroBatch
 
 T = TypeVar("T")
-_WAIT_FOR_OTHER_FAILURES = timedelta(seconds=20)
 
 
 class TorchPass(RecordedPass):
     """A recorded pass with all that it takes to run it again."""
 
-    def __init__(self, forward: Callable[[], Any], batch: MicroBatch, guard: Guard, holders: Sequence[Tensor]) -> None:
+    def __init__(
+        self,
+        forward: Callable[[], Any],
+        batch: MicroBatch,
+        guard: Guard,
+        holders: Sequence[Tensor],
+        random: RandomState,
+    ) -> None:
         super().__init__(batch, guard)
         self.picks: Picks = {}
         self.after_backward: Callable[[], None] | None = None
         """Called when all of a backward pass has been handed to the device."""
         self.bypasses: Bypasses | None = None
-        self._forward, self._holders = forward, holders
-        self._random_state = random_state(self.device)
+        self.forward, self.random_state, self._holders = forward, random, holders
         self._autocast = torch.is_autocast_enabled(self.device.type), torch.get_autocast_dtype(self.device.type)
         self._backward_ended = False
         self._witness: tuple[Tensor, weakref.ref[Tensor], int] | None = None
 
     def forward_again(self) -> Sequence[Any]:
-        set_random_state(self.device, self._random_state)
+        self.random_state.restore()
         enabled, dtype = self._autocast
         with torch.autocast(self.device.type, dtype=dtype, enabled=enabled):
-            return as_outputs(self._forward())
+            return as_outputs(self.forward())
 
     def was_discarded(self) -> bool:
         if not self._backward_ended:
@@ -103,10 +111,11 @@ class TorchBackend(Backend):
         self._embedding, self._routers = layers.input_embedding(model), routing_modules(model)
         self.vocabulary = getattr(self._embedding, "num_embeddings", None)
         self._compiled = layers.is_compiled(model)
-        self._failures = 0
-        self.guard = Guard()
-        self._outside = OutsideGradients()
-        self._bypasses = Bypasses(self._sharding) if finds_bypasses else None
+        self.guard, self.peak = Guard(), memory.StepPeak()
+        self._generators, self._operations = OwnGenerators(), Operations((), ())
+        self._outside, self._outside_gradients = Sharding(nn.ModuleList(), size), OutsideGradients()
+        self._finds_bypasses = finds_bypasses
+        self._bypasses: Bypasses | None = None
 
     @property
     def device(self) -> torch.device:
@@ -126,11 +135,15 @@ class TorchBackend(Backend):
 
     def record(self, forward: Callable[[], T], batch: MicroBatch) -> tuple[T, TorchPass | None]:
         """`forward` runs once, whatever else fails. The pass is whole only if the guard has caught nothing."""
-        recorded = before = None
-        bypasses = self._bypasses
+        recorded = before = bypasses = None
         with ExitStack() as hooks:
             with self.guard:
-                recorded = TorchPass(forward, batch, self.guard, self._sharding.holders)
+                if not self._generators.has_looked:  # once, and again in each search
+                    self._learn(Reach([forward, self._model], hooks=False))
+                if self._finds_bypasses:
+                    bypasses = self._bypasses = self._bypasses or Bypasses(self._sharding, self._outside)
+                random = random_state(batch.weights.device, self._generators.of(forward))
+                recorded = TorchPass(forward, batch, self.guard, self._sharding.holders, random)
                 hooks.enter_context(self._hooked(recorded, partial(_keep_embedded, recorded), again=False))
                 if bypasses is not None:
                     recorded.bypasses = bypasses
@@ -156,6 +169,10 @@ class TorchBackend(Backend):
         if devices.uses_tensor_float(recorded.device):
             recorded.note_type(torch.float16)
 
+    def _learn(self, reach: Reach) -> None:
+        self._generators.learn(reach)
+        self._outside = sharding_outside(reach, self._model, self.topology.size)
+
     def gradient(self) -> Shard:
         return [piece.of(piece.holder.grad) for piece in self._sharding.pieces]
 
@@ -169,7 +186,7 @@ class TorchBackend(Backend):
     def clear_gradient(self) -> None:
         for holder in self._sharding.holders:
             holder.grad = None
-        self._outside.clear()
+        self._outside_gradients.clear()
 
     def park_gradient(self) -> ParkedGrads:
         def cut(grads: Mapping[int, Tensor | None]) -> Shard:
@@ -178,21 +195,33 @@ class TorchBackend(Backend):
         return ParkedGrads(self._sharding.holders, cut, copy=self._sharding.reuses_buffers)
 
     def end_probes(self, *, restore: bool) -> None:
-        self._outside.release(restore=restore)
+        self._outside_gradients.release(restore=restore)
 
     def begin_step(self) -> None:
-        if self._bypasses is not None:
-            self._bypasses = Bypasses(self._sharding)
+        self._bypasses = None
+        self.peak.begin_step(self.device)
 
     def end_step(self) -> None:
+        self.peak.end_step(self.device)
         if self._bypasses is not None:
             self._bypasses.close()
 
     def bypass(self) -> Bypass | None:
-        return None if self._bypasses is None else self._bypasses.found(self._outside.holders)
+        return None if self._bypasses is None else self._bypasses.found(self._outside_gradients.reached())
 
-    def undisturbed(self, recorded: RecordedPass) -> AbstractContextManager[None]:
-        return leaving_no_trace(list(self._model.modules()), recorded.device)
+    @contextmanager
+    def undisturbed(self, *passes: RecordedPass) -> Iterator[None]:
+        own = [each for each in passes if isinstance(each, TorchPass)]
+        self._learn(reach := Reach([*(each.forward for each in own), self._model], hooks=True))
+        generators = [generator for each in own for generator in each.random_state.generators]
+        gradients = [each.grad for each in (*self._sharding.holders, *self._outside.holders)]
+        with leaving_no_trace(reach, passes[0].device, generators):
+            self._operations = Operations(reach.tensors, gradients)
+            try:
+                yield
+            finally:
+                self._operations.restore_generators()
+                self._operations = Operations((), ())
 
     def by_position(self, values: Tensor, agree: Callable[[], None]) -> None:
         if self.topology.data_size < self.topology.size:
@@ -203,11 +232,26 @@ class TorchBackend(Backend):
     def replay(self, replays: Sequence[Replay], agree: Callable[[], None]) -> list[Replayed]:
         results = []
         for replay in replays:
-            with self._guarded(agree, forward_only=replay.cotangents is None):
-                results.append(self._replay(replay))
+            lockstep, forward_only = Lockstep(self.topology, self.device), replay.cotangents is None
+            agree()
+            with lockstep.of_pass(partial(self._abandon_pass, forward_only), agree), self._operations.undone():
+                results.append(self._replay(replay, lockstep))
+            if forward_only:
+                self._sharding.reshard()
+                self._outside.reshard()
         return results
 
-    def _replay(self, replay: Replay) -> Replayed:
+    def _abandon_pass(self, forward_only: bool) -> bool:
+        """Activation offload counts its way through a pass in training mode, and has no way back."""
+        clean = [each.abandon_pass() for each in (self._sharding, self._outside)]
+        return all(clean) and (forward_only or not _offloading(self._sharding.units))
+
+    def _park_outside(self, leaves: Sequence[Tensor]) -> None:
+        own = self._sharding.leaves()
+        others = (each for each in leaves if id(each) not in own)
+        self._outside_gradients.park(others, copy=self._outside.reuses_buffers)
+
+    def _replay(self, replay: Replay, lockstep: Lockstep) -> Replayed:
         recorded, result = replay.recorded, Replayed()
         assert isinstance(recorded, TorchPass)
         fed: list[Tensor] = []
@@ -216,6 +260,8 @@ class TorchBackend(Backend):
             if not fed:
                 fed.append(ids)
                 result.embedding_norms = position_norms(output)
+                if output.requires_grad:
+                    output.register_hook(lambda grad: setattr(result, "signal", position_norms(grad)))
 
         with ExitStack() as stack:
             stack.enter_context(self._hooked(recorded, embedded, again=True))
@@ -226,15 +272,20 @@ class TorchBackend(Backend):
                 stack.enter_context(activations.finding_nonfinite(self._embedding, blocks, result.nonfinite))
             if replay.cotangents is None:
                 stack.enter_context(_without_offload(self._sharding.units))
+            else:
+                self._park_outside(self._outside.holders)
+            stack.enter_context(self._operations.seen(lockstep))
+            first_node = next_node_number()
             with torch.set_grad_enabled(replay.cotangents is not None):
                 outputs = recorded.forward_again()
-            result.outputs = [None if each is None else each.detach() for each in outputs]
+            result.outputs = [None if each is None else each.detach().clone() for each in outputs]
             result.same_inputs = _shapes(outputs) == _shapes(recorded.outputs) and (
                 not fed or recorded.fed_ids is None or torch.equal(fed[0], recorded.fed_ids)
             )
             if replay.cotangents is not None:
-                own = self._sharding.leaves()
-                self._outside.park(each for each in leaves_of(outputs) if id(each) not in own)
+                if (graph := graph_of(outputs, first_node=first_node)).is_borrowed:
+                    raise BorrowedGraph
+                self._park_outside(graph.leaves)
                 # Even the wrong pass needs its backward half, or this rank would leave the others waiting.
                 zeros = [
                     torch.zeros_like(each) if each is not None and each.requires_grad else None for each in outputs
@@ -261,44 +312,10 @@ class TorchBackend(Backend):
                 hooks.enter_context(watching_routers(self._routers, recorded, recorded.picks, hold=again))
             yield
 
-    @contextmanager
-    def _guarded(self, agree: Callable[[], None], *, forward_only: bool) -> Iterator[None]:
-        """The model's collectives are not ours, so the ranks agree before the host's code, and again at its door."""
-        calls = [int(self._compiled)]  # of the model and of its sharded units: how far this rank has come
 
-        def enter(*_: Any) -> None:
-            if not calls[0]:
-                agree()
-            calls[0] += 1
-
-        agree()
-        try:
-            with ExitStack() as hooks:
-                if self._distributed and not self._compiled:
-                    for module in {self._model, *self._sharding.units}:
-                        hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                yield
-        except Exception as error:
-            if self._distributed and calls[0] and not (forward_only and self._can_go_on(calls[0])):
-                raise PassFailed.on(self.topology.rank, error) from error
-            raise
-        finally:
-            if forward_only:
-                self._sharding.reshard()
-
-    def _can_go_on(self, calls: int) -> bool:
-        """Whether a forward pass that failed has left no rank waiting inside the model."""
-        if self._sharding.units and self.topology.size > 1:
-            # The process group cannot tell, since the others may be in a collective. Its store is a way around it.
-            store, self._failures = dist.distributed_c10d._get_default_store(), self._failures + 1
-            key = f"gradloc/{dist.group.WORLD._get_sequence_number_for_group()}/{self._failures}/{calls}"  # type: ignore[union-attr]
-            if store.add(key, 1) == self.topology.size:
-                store.set(f"{key}/all", "")
-            try:
-                store.wait([f"{key}/all"], _WAIT_FOR_OTHER_FAILURES)
-            except RuntimeError:
-                return False
-        return self._sharding.abandon_forward()
+def _offloading(units: Sequence[nn.Module]) -> list[nn.Module]:
+    inner = (getattr(unit, "_fsdp_wrapped_module", unit) for unit in units[1:])
+    return [module for module in inner if module.training and "forward" in vars(module)]
 
 
 @contextmanager
@@ -307,8 +324,7 @@ def _without_offload(units: Sequence[nn.Module]) -> Iterator[None]:
 
     Only that module leaves training mode. Dropout lies further in, and stays as it was recorded.
     """
-    inner = (getattr(unit, "_fsdp_wrapped_module", unit) for unit in units[1:])
-    wrapped = [module for module in inner if module.training and "forward" in vars(module)]
+    wrapped = _offloading(units)
     for module in wrapped:
         module.training = False
     try:

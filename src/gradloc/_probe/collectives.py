@@ -12,14 +12,21 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor
 
-from gradloc._backends.base import Backend, PassFailed, Topology
+from gradloc._backends import memory
+from gradloc._backends.base import Backend, BorrowedGraph, PassFailed, Topology
 from gradloc._log import logger
+from gradloc._probe import held_signals
+from gradloc._search.probe import Unfinished
 
 T = TypeVar("T")
 
 
 class RankFailed(Exception):
-    """Raised on every rank at once, with the first failed rank's error as its message."""
+    """Raised on every rank at once, with the first failed rank's error as its message, and a record's `reason`."""
+
+    def __init__(self, message: str, reason: str = "error") -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class Collectives:
@@ -54,24 +61,38 @@ class Collectives:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Turn an error on any rank inside the block into `RankFailed` on all of them."""
-        try:
-            yield
-        except (RankFailed, PassFailed):
-            raise
-        except Exception as error:
-            logger.debug("GradLoc failed on rank %d", self.topology.rank, exc_info=True)
-            self._gather(None, f"{type(error).__name__}: {error}")
-        self.agree()
+        """Turn an error on any rank inside the block into `RankFailed` on all of them.
 
-    def _gather(self, value: Any, error: str | None) -> list[Any]:
+        Signals wait for its end, or else what a handler raises would pass for such an error.
+        """
+        with held_signals.holding_signals():
+            try:
+                yield
+            except (RankFailed, PassFailed):
+                raise
+            except Exception as error:
+                logger.debug("GradLoc failed on rank %d", self.topology.rank, exc_info=True)
+                self._gather(None, (f"{type(error).__name__}: {error}", _reason_for(error)))
+            self.agree()
+
+    def _gather(self, value: Any, error: tuple[str, str] | None) -> list[Any]:
+        if error is None and held_signals.is_overdue():
+            error = "a signal has asked the process to end", "interrupted"
         replies = [(value, error)] * self.topology.size
         if len(replies) > 1:
             dist.all_gather_object(replies, (value, error))  # on the current device, under NCCL
         for rank, (_, failure) in enumerate(replies):
             if failure is not None:
-                raise RankFailed(f"rank {rank}: {failure}")
+                raise RankFailed(f"rank {rank}: {failure[0]}", failure[1])
         return [reply for reply, _ in replies]
+
+
+def _reason_for(error: Exception) -> str:
+    if isinstance(error, BorrowedGraph):
+        return "not_replayable"
+    if isinstance(error, Unfinished):
+        return error.reason
+    return "no_memory" if memory.is_exhausted(error) else "error"
 
 
 def add(by_rank: Sequence[Sequence[float]]) -> list[float]:

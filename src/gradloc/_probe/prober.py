@@ -7,31 +7,23 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradloc._backends import devices, memory
+from gradloc._backends import devices
 from gradloc._backends.base import Backend, Parked, Replay, Replayed
-from gradloc._backends.shards import size_in_bytes, subtract_from
+from gradloc._backends.shards import subtract_from
 from gradloc._probe.census import rank_tokens
 from gradloc._probe.collectives import Collectives, add
+from gradloc._probe.repeats import output_difference, signal_difference
+from gradloc._probe.spare_memory import SpareMemory
 from gradloc._probe.sweep import Sweep, Swept
 from gradloc._probe.tokens import TokenTable, on_host
 from gradloc._search.census import Census, Ranking
-from gradloc._search.probe import FirstBad, Inputs, Measure, NotTheRecordedPass
+from gradloc._search.probe import MOST_NOISE, FirstBad, Inputs, Measure, NotTheRecordedPass
 from gradloc._search.selection import Selection
 
 # Measured errors of G - G_S, as fractions of |G|, rounded up.
 _ROUNDING_16_BIT, _ROUNDING_32_BIT = 4e-3, 2e-6
 # Any factor that is no power of two makes a pass round differently.
 _OTHER_ROUNDING = 0.7
-
-
-def spare_gradients(backend: Backend, activations: int) -> int | None:
-    """How many more gradients this rank's device has room for. None if not even the host can take one."""
-    shard = backend.gradient()
-    size, device = size_in_bytes(shard), next((piece.device for piece in shard if piece is not None), None)
-    if device is None or not size:
-        return 2
-    spare = int(min(max(memory.device_room(device, activations), 0) / size, 2))
-    return spare if spare or memory.host_fits(size, device) else None
 
 
 class ModelProber:
@@ -50,7 +42,7 @@ class ModelProber:
         *,
         loss_scale: float,
         layers: Sequence[float],
-        spare: int,
+        spare: SpareMemory,
         most_tokens: int,
         swept: Swept | None,
     ) -> None:
@@ -64,6 +56,7 @@ class ModelProber:
         self.rounding = _ROUNDING_16_BIT if self._computed_in.itemsize < 4 else _ROUNDING_32_BIT
         if any(narrow for _, narrow in kinds):  # then every accumulation rounds too
             self.rounding = _ROUNDING_16_BIT * math.sqrt(len(tables))
+        self.difference = self._own_difference = 0.0
         self.layers = tuple(layers)
         """The spike's norm by layer."""
         if math.inf in self.layers:  # perhaps only because a float32 norm overflowed
@@ -77,7 +70,7 @@ class ModelProber:
         self._spike = self._remainder = backend.park_gradient()
 
     def make_room(self) -> None:
-        if not self._spare:
+        if not self._spare.gradients:
             self._spike.move_to_host()
 
     def close(self, *, restore: bool) -> None:
@@ -104,7 +97,11 @@ class ModelProber:
     def replay(self, removed: Selection) -> Measure:
         indices = range(len(self._tables))
         self._begin()
-        measure = self._measure(self._run(indices, [self._replay(index, removed, others=True) for index in indices]))
+        results = self._run(indices, [self._replay(index, removed, others=True) for index in indices])
+        for table, result in zip(self._tables, results, strict=True):
+            whole_rows = ~table.mask(removed).any(dim=1)
+            self._own_difference = max(self._own_difference, signal_difference(table, result, whole_rows))
+        measure = self._measure(results)
         self._pending, self._next_norm = "adopt" if removed else None, measure.norm
         return measure
 
@@ -121,7 +118,8 @@ class ModelProber:
         swept = self._earlier
         if swept is None or left_out or behind:
             along, norm = (self._remainder, self._remainder_norm) if behind else (self._spike, self.norm)
-            sweep = Sweep(self._backend, self._ranks, self._tables, [t.live & ~t.mask(left_out) for t in self._tables])
+            kept = [table.live & ~table.mask(left_out) for table in self._tables]
+            sweep = Sweep(self._backend, self._ranks, self._tables, kept, self._spare)
             try:
                 swept = sweep.run(along.shard, norm, limit, self._loss_scale, self._computed_in)
             finally:
@@ -149,13 +147,15 @@ class ModelProber:
         """Bring the remainder up to date, and clear the place for a new gradient."""
         pending, self._pending = self._pending, None
         if pending is not None:
+            if self._remainder is self._spike:
+                self._spare.make_sure_of_remainder(self._ranks)
             earlier = self._remainder.shard
             if pending == "subtract":
                 subtract_from(earlier, self._backend.gradient())
-            if self._spare < 2:
+            if self._spare.gradients < 2:
                 self._spike.move_to_host()
             remainder: Parked = self._backend.park_gradient()
-            if not self._spare:
+            if not self._spare.gradients:
                 remainder.move_to_host()
             if pending == "subtract":  # an expert that the probe did not reach has no gradient in it
                 kept = self._spike.shard if self._remainder is self._spike else earlier
@@ -199,7 +199,8 @@ class ModelProber:
         results = self._backend.replay(replays, self._ranks.agree)
         for index, result in zip(indices, results, strict=True):
             table = self._tables[index]
-            result.same_inputs = result.same_inputs and _same_outputs(table, result)
+            difference = output_difference(table, result) if result.same_inputs else math.inf
+            result.same_inputs, self._own_difference = difference <= MOST_NOISE, max(self._own_difference, difference)
             table.embedding_norms = on_host(table.by_input(result.embedding_norms))
         return results
 
@@ -209,9 +210,9 @@ class ModelProber:
         with_spike = sums[1] if self._remainder is self._spike else compare(shard, self._spike.shard)[1]
         strays = sum(not result.same_inputs for result in results)
         own = [*sums, [sum(with_spike), weight_sq * self._backend.topology.speaks, strays]]
-        squares, dots, distances, (spike, weight_sq, all_strays) = map(
-            add, zip(*self._ranks.exchange(own), strict=True)
-        )
+        parts, differences = zip(*self._ranks.exchange((own, self._own_difference)), strict=True)
+        squares, dots, distances, (spike, weight_sq, all_strays) = map(add, zip(*parts, strict=True))
+        self.difference = max(differences)
         if all_strays:
             raise NotTheRecordedPass
         scale = self._loss_scale
@@ -227,17 +228,6 @@ class ModelProber:
 
     def _norms(self, squares: Sequence[float]) -> tuple[float, ...]:
         return tuple(math.sqrt(square) / self._loss_scale for square in squares)
-
-
-def _same_outputs(table: TokenTable, result: Replayed) -> bool:
-    """False if the log-probs are further from the recorded ones than those are from their mean. No noise does that."""
-    assert result.outputs[0] is not None
-    counted = (table.weights > 0) & table.log_probs.isfinite()
-    before, after = table.log_probs[counted], on_host(result.outputs[0])[counted]
-    if len(before) < 2:
-        return True
-    rounding = 0.01 + 0.03 * float(before.abs().mean())  # for log-probs that happen to be nearly equal
-    return not float((after - before).square().mean()) > float(before.var()) + rounding**2
 
 
 def _bad_rows(table: TokenTable, result: Replayed) -> Iterator[tuple[int, int, FirstBad]]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from gradloc._backends.base import Backend, Replay
 from gradloc._backends.shards import Shard, move_along
 from gradloc._probe.collectives import Collectives, add
+from gradloc._probe.spare_memory import SpareMemory
 from gradloc._probe.tokens import TokenTable, finite, on_host
 from gradloc._search.probe import TOTAL_TOLERANCE, NotTheRecordedPass
 
@@ -48,10 +49,15 @@ class Sweep:
     """One sweep, which measures the shares of the `kept` tokens."""
 
     def __init__(
-        self, backend: Backend, ranks: Collectives, tables: Sequence[TokenTable], kept: Sequence[Tensor]
+        self,
+        backend: Backend,
+        ranks: Collectives,
+        tables: Sequence[TokenTable],
+        kept: Sequence[Tensor],
+        spare: SpareMemory,
     ) -> None:
         self._backend, self._ranks, self._tables = backend, ranks, tables
-        self._kept = kept
+        self._kept, self._spare = kept, spare
         self._cotangents = [
             {
                 index: torch.where(mask, each, 0) if index in table.per_token else each
@@ -69,7 +75,7 @@ class Sweep:
         move = _best_move(_LOGITS * torch.finfo(computed_in).eps)
         step, pull = self._first_step(norm, move)
         pairs = zip(self._backend.weights(), direction, strict=True)
-        origin = [None if piece is None or along is None else piece.clone() for piece, along in pairs]
+        origin = self._spare.copy_of([None if along is None else piece for piece, along in pairs], self._ranks)
         try:
             for attempt in range(1, _ATTEMPTS + 1):
                 sides = []

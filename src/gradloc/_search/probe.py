@@ -13,6 +13,9 @@ Inputs = Mapping[int, tuple[int, ...]]
 TOTAL_TOLERANCE = 0.25
 """How far from 1 a sweep's shares may add up. Sound sweeps in 16 bits stay within about 0.1."""
 
+MOST_NOISE = 0.1
+"""How far repeats of a pass may differ. GPU kernels give a few percent, and dropout that is drawn anew gives 30."""
+
 
 class Unfinished(Exception):
     """Ends a search early, for one of a record's reasons."""
@@ -55,6 +58,8 @@ class Prober(Protocol):
 
     rounding: float
     """The error that rounding alone puts on a probe, as a fraction of its norm."""
+    difference: float
+    """The most by which the replays so far have been seen to differ from the recorded passes, as a fraction."""
 
     def probe(self, selection: Selection, blocked: Inputs | None = None) -> Measure:
         """Measure these tokens' gradient, with no backward signal passing the `blocked` positions.

@@ -43,9 +43,15 @@ def find(search: Search) -> Finding:
     try:
         if math.isfinite(search.norm) or (clear_nonfinite(search) and not search.explained):
             (_guided if search.settings.search == "guided" else bisect)(search)
+        search.check_repeats()
     except Unfinished as end:
         return _conclude(search, end.reason)
     return _conclude(search, None)
+
+
+def withdrawn(search: Search) -> Finding:
+    """For a search whose passes turn out afterwards not to repeat the recorded ones."""
+    return _conclude(search, "not_replayable")
 
 
 def _guided(search: Search) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from gradloc._record import PathStep
 from gradloc._search.census import FAR, Census, Ranking
-from gradloc._search.probe import FirstBad, Inputs, Measure, Prober, Unfinished
+from gradloc._search.probe import MOST_NOISE, FirstBad, Inputs, Measure, NotTheRecordedPass, Prober, Unfinished
 from gradloc._search.selection import Selection, Span, select, size, without
 from gradloc._settings import Settings
 
@@ -192,11 +192,19 @@ class Search:
             differs = math.isfinite(self.remainder.norm) and not measure.distance <= _NEGLIGIBLE * measure.norm
             if differs and not self._within_noise(measure.distance, whole=True):
                 raise Unfinished("not_reproducible")
+            self.check_repeats()
             measure = self._held.get(None) or self._replay()  # measuring the noise overwrites it
             if self.taken:
                 self.taken[-1] = replace(self.taken[-1], remainder=Remainder(measure.norm, measure.layers, "replayed"))
             self._subtracted = []
         return self._held[None]
+
+    def check_repeats(self) -> None:
+        """End the search if repeats of a pass differ too much to go by. Where they are close, that takes no pass."""
+        if self.noise is None and self._prober.difference > MOST_NOISE / 2:
+            self.noise = self._measure_noise()
+        if self.noise is not None and self.noise > MOST_NOISE:
+            raise NotTheRecordedPass
 
     def _replay(self) -> Measure:
         everything, measure = self.census.micro_batches, self._prober.replay(self.blamed)
@@ -214,8 +222,8 @@ class Search:
         return norm <= FAR * (self.noise or 0) * scale
 
     def _measure_noise(self) -> float:
-        if self._subtracted:
-            selection = max(self._subtracted, key=lambda each: each.measure.norm).suspect.selection
+        if finite := [each for each in self._subtracted if math.isfinite(each.measure.norm)]:
+            selection = max(finite, key=lambda each: each.measure.norm).suspect.selection
         elif not (selection := without(self.census.micro_batches, self.left_out)):
             return 0.0
         first = self.census.micro_batches[self.census.touched(selection)[0]]

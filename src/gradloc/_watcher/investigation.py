@@ -1,4 +1,6 @@
-"""The extra passes for one step: a spike's search, or a profile. Only `PassFailed` gets out of here."""
+"""The extra passes for one step: a spike's search, or a profile. Only `PassFailed` gets out of here,
+and what a signal's handler raises.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,22 +16,29 @@ from gradloc._log import Log
 from gradloc._probe.census import take_census
 from gradloc._probe.collectives import Collectives, RankFailed
 from gradloc._probe.evidence import gather_evidence, peaks_at_faulty_input
-from gradloc._probe.prober import ModelProber, spare_gradients
+from gradloc._probe.held_signals import holding_signals
+from gradloc._probe.prober import ModelProber
 from gradloc._probe.profile import build_profile
 from gradloc._probe.routing import Routing
 from gradloc._probe.saving import gather_rows
+from gradloc._probe.spare_memory import SpareMemory
 from gradloc._probe.sweep import Swept
 from gradloc._probe.tokens import TokenTable
 from gradloc._record import Profile
 from gradloc._saved import SavedRows
 from gradloc._search.census import Census
 from gradloc._search.probe import Measure, Unfinished
-from gradloc._search.run import Finding, find
+from gradloc._search.run import Finding, find, withdrawn
 from gradloc._search.state import Remainder, Search
 from gradloc._settings import Settings
 
 # A replay this close to the spike less its culprits, as a fraction of its norm, differs by rounding alone.
 _NOTHING_LOST = 1e-3
+_TROUBLES = {
+    "no_memory": "there is no memory for a search",
+    "interrupted": "a search was given up",
+    "error": "a search failed, and its spike is recorded as unattributed",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +57,7 @@ class Investigation:
     dropped: Measure | None = None  # the gradient without what is blamed, if that is what the parameters now hold
     remedy_passes: int = 0
     bypass: str | None = None  # how a part of the gradient went around the record, if that is why it was not mended
+    error: str | None = None  # what ended the search, if it failed
 
     @property
     def norm(self) -> float:
@@ -57,10 +67,6 @@ class Investigation:
 def unsearched(layers: tuple[float, ...], reason: str) -> Investigation:
     finding = Finding(verdict="unattributed", reason=reason, remainder=Remainder(math.hypot(*layers)))
     return Investigation(finding=finding, layers=layers)
-
-
-class _NoMemory(Exception):
-    """Raised on every rank."""
 
 
 class Investigator:
@@ -83,37 +89,37 @@ class Investigator:
         self._prober: ModelProber | None = None
         self._swept: Swept | None = None
 
+    @holding_signals()
     def search(self, limit: float, tau: float) -> Investigation:
         settings, search = self._settings, None
         try:
             with self._probing() as (prober, census, tables, routing):
                 search = Search(census, prober, settings, prober.norm, limit, tau)
-                finding = find(search)
-                profile = self._profile(prober, tables, routing)
+                result = Investigation(finding=find(search), layers=prober.layers, replay_passes=search.replay_passes)
+                if settings.on_spike == "drop":  # first, since its replay may show that nothing can be blamed
+                    result = self._drop(result, search)
+                finding, profile = result.finding, self._profile(prober, tables, routing)
                 evidence = gather_evidence(finding, census, tables, self._ranks, self._backend.vocabulary)
                 evidence = routing.add_to(evidence)
                 prober.sweep_passes += routing.passes  # they are forward passes too
-                result = Investigation(
-                    finding=finding,
-                    layers=prober.layers,
+                result = replace(
+                    result,
                     evidence=replace(evidence, profile=profile, policy_kl=0 if self._fresh else evidence.policy_kl),
                     saved=gather_rows(evidence, finding, tables, self._ranks, self._loss_scale, self._log),
-                    replay_passes=search.replay_passes,
                 )
-                if settings.on_spike == "drop":
-                    result = self._drop(result, search)
-        except _NoMemory as error:
-            self._log.once_for_all("there is no memory for a search", error)
-            result = unsearched(self._layers, "no_memory")
         except RankFailed as failure:
-            self._log.once_for_all("a search failed, and its spike is recorded as unattributed", failure)
-            result = unsearched(self._layers, "error")
+            self._log.once_for_all(_TROUBLES.get(failure.reason, _TROUBLES["error"]), failure)
+            result = replace(unsearched(self._layers, failure.reason), error=str(failure))
+        except (KeyboardInterrupt, SystemExit):  # the loop may yet save a checkpoint, or go on
+            self._close(restore=True)
+            raise
         self._close(restore=result.dropped is None)
         if self._prober is None or search is None:
             return result
         result = replace(result, sweeps=len(self._prober.sweeps), sweep_passes=self._prober.sweep_passes)
         return replace(result, probes=search.probes, noise=search.noise)
 
+    @holding_signals()
     def examine(self, limit: float = math.inf) -> Investigation:
         """One sweep of a step that is not known to be a spike. A search that follows builds on it."""
         case = replace(unsearched(self._layers, "ordinary"), sweeps=1)
@@ -125,8 +131,11 @@ class Investigator:
                 replace(case, evidence=Evidence(profile=profile, faulty_input=faulty)),
                 prober.sweeps[0][0],
             )
-        except (RankFailed, _NoMemory) as failure:
+        except RankFailed as failure:
             self._log.once_for_all("a profile failed", failure)
+        except (KeyboardInterrupt, SystemExit):
+            self._close(restore=True)
+            raise
         self._close(restore=True)
         return replace(case, sweep_passes=self._prober.sweep_passes if self._prober else 0)
 
@@ -135,10 +144,10 @@ class Investigator:
         backend, ranks, recorded = self._backend, self._ranks, self._recorded
         self._prober = None  # an earlier sweep of this step has put its gradient back already
         with ranks.together():
-            spares = ranks.exchange(spare_gradients(backend, max(each.activation_bytes for each in recorded)))
-        if None in spares:
-            raise _NoMemory(f"rank {spares.index(None)}: lower the micro-batch")
-        with ranks.together(), backend.undisturbed(recorded[0]), torch.no_grad():
+            spare = SpareMemory(backend, recorded)
+            if not all(allowed := ranks.exchange(spare.allows_probes)):
+                raise RankFailed(f"rank {allowed.index(False)}: lower the micro-batch", "no_memory")
+        with ranks.together(), backend.undisturbed(*recorded), torch.no_grad():
             backend.complete(recorded, ranks.agree)
             tables = [TokenTable(each, backend.topology, self._loss_scale) for each in recorded]
             most = 3 * self._settings.max_culprits  # room for twins, and for the tokens just behind the culprits
@@ -151,7 +160,7 @@ class Investigator:
                 census,
                 loss_scale=self._loss_scale,
                 layers=self._layers,
-                spare=spares[backend.topology.rank] or 0,
+                spare=spare,
                 most_tokens=most,
                 swept=self._swept,
             )
@@ -166,6 +175,7 @@ class Investigator:
                 dropped = replayed
         except Unfinished as end:
             finding = replace(finding, reason=end.reason, remainder_verdict="unattributed")
+            finding = withdrawn(search) if end.reason == "not_replayable" else finding
         bypass = min(filter(None, self._ranks.exchange(self._backend.bypass())), default=None)
         # A bypass may carry nothing. Only the numbers can show that, and they cover only the model's own weights.
         if bypass and dropped and not (bypass.of_model and search.unaccounted <= _NOTHING_LOST * dropped.norm):

@@ -1,7 +1,7 @@
 """Record the passes of Megatron's schedule, and replay any of them through it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -11,15 +11,20 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
-from gradloc._backends import activations
+from gradloc._backends import activations, memory
 from gradloc._backends.base import Backend, PassFailed, Replay, Replayed, Topology
 from gradloc._backends.guard import Guard
+from gradloc._backends.lockstep import Lockstep
 from gradloc._backends.megatron import routers, state
 from gradloc._backends.megatron.model import Model, add_over_peers
 from gradloc._backends.megatron.parking import ParkedCopy
 from gradloc._backends.megatron.passes import OUTPUT_LAYERS, Cut, Forward, MegatronPass, Rerun, Visits
+from gradloc._backends.operations import Operations
+from gradloc._backends.outside import OutsideGradients
+from gradloc._backends.reach import Reach
 from gradloc._backends.recorded import RecordedPass
 from gradloc._backends.shards import Shard
+from gradloc._backends.side_effects import OwnGenerators
 from gradloc._batch import MicroBatch
 
 T = TypeVar("T")
@@ -54,7 +59,9 @@ class MegatronBackend(Backend):
         self._step: _Step
         self._buffers_in_use = False
         self._weights_are_new = self._gathered_new_weights = False
-        self.guard = Guard()
+        self.guard, self.peak = Guard(), memory.StepPeak()
+        self._generators, self._operations = OwnGenerators(), Operations((), ())
+        self._outside, self._outside_gradients = list[Tensor](), OutsideGradients()
 
     @property
     def device(self) -> torch.device:
@@ -68,6 +75,9 @@ class MegatronBackend(Backend):
         sources, finalize = options.pop("data_iterator"), model.config.finalize_model_grads_func
         schedule = partial(schedule, **options)
         with guard:
+            self.peak.begin_step(self.device)
+            if not self._generators.has_looked:  # once, and again in each search
+                self._generators.learn(self._reach([host_step], hooks=False))
             before = state.RouterState(model.routers)
 
         def forward_step(indices: Iterator[int], wrapped: nn.Module, *args: Any) -> Any:
@@ -75,7 +85,8 @@ class MegatronBackend(Backend):
                 micro_batch = next(sources[0] if isinstance(sources, list) else sources)
                 forwards.append(_bound(host_step, micro_batch))
                 with guard:
-                    passes[index] = MegatronPass(model, guard, forwards[index], *describe(micro_batch, count))
+                    own = self._generators.of(host_step)
+                    passes[index] = MegatronPass(model, guard, forwards[index], *describe(micro_batch, count), own)
             return passes[index].run(wrapped, visits, *args) if index in passes else forwards[index](wrapped, *args)
 
         def counting(chunks: Any, tokens: Tensor, **more: Any) -> None:
@@ -100,6 +111,7 @@ class MegatronBackend(Backend):
             recorded.cotangents = [None if each is None else each * factor for each in recorded.cotangents]
             recorded.signal = None if recorded.signal is None else recorded.signal * factor
         self._gathered_new_weights = False
+        self.peak.end_step(self.device)
         self._step = _Step(
             schedule=schedule,
             routers=before,
@@ -138,21 +150,44 @@ class MegatronBackend(Backend):
         self._weights_are_new = True
 
     def clear_gradient(self) -> None:
+        self._clear_buffers()
+        self._outside_gradients.clear()
+
+    def _clear_buffers(self) -> None:
         for chunk in self._model.chunks:
             chunk.wrapped.zero_grad_buffer()
         self._buffers_in_use = False
 
     def park_gradient(self) -> ParkedCopy:
-        parked = ParkedCopy(self.gradient(), self._step.device, self._step.activation_bytes, self._put_back)
-        self.clear_gradient()
+        needed = self.peak.of_a_pass(self._step.activation_bytes)
+        parked = ParkedCopy(self.gradient(), self._step.device, needed, self._put_back)
+        self._clear_buffers()
         return parked
+
+    def end_probes(self, *, restore: bool) -> None:
+        self._outside_gradients.release(restore=restore)
 
     def withhold(self) -> None:
         """For a step that is not applied. Its backward pass has already moved the routers' bias."""
         self._step.routers.restore_buffers()
 
-    def undisturbed(self, recorded: RecordedPass) -> AbstractContextManager[None]:
-        return state.undisturbed(self._model, recorded.device)
+    @contextmanager
+    def undisturbed(self, *passes: RecordedPass) -> Iterator[None]:
+        own = [each for each in passes if isinstance(each, MegatronPass)]
+        self._generators.learn(reach := self._reach([each.host_forward for each in own], hooks=True))
+        inside = {id(each) for chunk in self._model.chunks for each in chunk.wrapped.parameters()}
+        self._outside = [each for each in reach.leaves if id(each) not in inside]
+        generators = [generator for each in own for generator in each.generators]
+        with state.undisturbed(self._model, reach, passes[0].device, generators):
+            self._operations = Operations(reach.tensors, self.gradient())
+            try:
+                yield
+            finally:
+                self._operations.restore_generators()
+                self._operations, self._outside = Operations((), ()), []
+
+    def _reach(self, forwards: Sequence[Any], *, hooks: bool) -> Reach:
+        return Reach([*forwards, *(chunk.wrapped for chunk in self._model.chunks)], hooks=hooks)
 
     def by_position(self, values: Tensor, agree: Callable[[], None]) -> None:
         if self.topology.data_size < self.topology.size:
@@ -164,18 +199,29 @@ class MegatronBackend(Backend):
         # The buffers are reduced in place, so a second backward pass cannot add to them.
         earlier = self.park_gradient() if backward and self._buffers_in_use else None
         reruns = [self._rerun(each) for each in (*replays, *self._fillers(replays))]
+        if backward:
+            self._outside_gradients.park(self._outside, copy=False)
         agree()
-        try:
-            self._run_again(reruns, backward=backward)
-        except Exception as error:
-            if self.topology.size == 1:
-                raise
-            raise PassFailed.on(self.topology.rank, error) from error
+        with self._unwinding(agree) as lockstep, self._operations.undone():
+            self._run_again(reruns, lockstep, backward=backward)
         if earlier is not None:
             for piece, before in zip(self.gradient(), earlier.shard, strict=True):
                 assert piece is not None and before is not None
                 piece.add_(before.to(piece.device))
         return [self._result(rerun, replay, agree) for rerun, replay in zip(reruns, replays, strict=False)]
+
+    @contextmanager
+    def _unwinding(self, agree: Callable[[], None]) -> Iterator[Lockstep | None]:
+        """Pipeline stages wait for each other at different points of a pass, so they cannot vote."""
+        if self._model.config.pipeline_model_parallel_size == 1:
+            lockstep = Lockstep(self.topology, self.device)
+            with lockstep.of_pass(partial(state.abandon_pass, self._model), agree):
+                yield lockstep
+            return
+        try:
+            yield None
+        except Exception as error:
+            raise PassFailed.on(self.topology.rank, error) from error
 
     def _run(self, schedule: Callable[..., T], forward_step: Callable[..., Any], count: int, **options: Any) -> T:
         indices = [iter(range(count)) for _ in self._model.chunks]
@@ -186,7 +232,7 @@ class MegatronBackend(Backend):
             **options,
         )
 
-    def _run_again(self, reruns: Sequence[Rerun], *, backward: bool) -> None:
+    def _run_again(self, reruns: Sequence[Rerun], lockstep: Lockstep | None, *, backward: bool) -> None:
         model, visits = self._model, Visits()
 
         def forward_step(indices: Iterator[int], wrapped: nn.Module, *args: Any) -> Any:
@@ -198,7 +244,7 @@ class MegatronBackend(Backend):
         self._step.routers.restore_buffers()
         self._step.routers.restore_replay()
         self._buffers_in_use |= backward
-        with closing(visits), torch.set_grad_enabled(backward):
+        with closing(visits), torch.set_grad_enabled(backward), self._operations.seen(lockstep):
             self._run(self._step.schedule, forward_step, len(reruns), forward_only=not backward)
 
     def _part_in_reduction(self) -> float:

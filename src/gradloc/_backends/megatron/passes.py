@@ -79,9 +79,11 @@ class MegatronPass(RecordedPass, Visitor):
     Values by position are in the layout of `input_ids`, however the host has packed and cut the rows.
     """
 
-    def __init__(self, model: Model, guard: Guard, forward: Forward, batch: MicroBatch, cut: Cut) -> None:
+    def __init__(
+        self, model: Model, guard: Guard, forward: Forward, batch: MicroBatch, cut: Cut, generators: list[Any]
+    ) -> None:
         super().__init__(batch, guard)
-        self._model, self._forward, self._cut = model, forward, cut
+        self._model, self.host_forward, self._cut, self.generators = model, forward, cut, generators
         self._random_states: dict[Chunk, RandomState] = {}
         self._names: list[str] = []
         self.fed_ids, self.routes.layers = batch.input_ids, list(model.router_names)
@@ -99,8 +101,9 @@ class MegatronPass(RecordedPass, Visitor):
             with self.guard:
                 chunk = self._model.chunk_of(wrapped)
                 hooks.enter_context(visits.of(self, chunk))
-                self._random_states[chunk], before = RandomState(self.device), memory.allocated(self.device)
-            result = self._forward(wrapped, *args)
+                self._random_states[chunk] = RandomState(self.device, self.generators)
+                before = memory.allocated(self.device)
+            result = self.host_forward(wrapped, *args)
         if before is not None:
             with self.guard:
                 # A stage holds the activations of up to one micro-batch for each stage.
@@ -112,7 +115,7 @@ class MegatronPass(RecordedPass, Visitor):
 
     def run_again(self, chunk: Chunk, *args: Any) -> Any:
         self._random_states[chunk].restore()
-        return self._forward(chunk.wrapped, *args)[0]
+        return self.host_forward(chunk.wrapped, *args)[0]
 
     def outputs_in(self, output: Mapping[str, Tensor]) -> list[Tensor]:
         return [self._cut(output[name]) for name in self._names]
@@ -203,7 +206,7 @@ class Rerun(Visitor):
     def _loss(self, output: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Any]]:
         """It only leads the backward pass to the outputs. Their hooks replace whatever the schedule makes of it."""
         outputs, loss = self.recorded.outputs_in(output), torch.zeros((), device=self.recorded.device)
-        self.outputs = [each.detach() for each in outputs]
+        self.outputs = [each.detach().clone() for each in outputs]
         for each, cotangent in zip(outputs, self._cotangents or (), strict=False):
             if cotangent is not None:
                 each.register_hook(lambda _, cotangent=cotangent: cotangent)

@@ -1,25 +1,27 @@
 """What a pass of Megatron's depends on and changes, besides weights and gradients."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
+from gradloc._backends.generators import random_state
 from gradloc._backends.megatron.model import Model
-from gradloc._backends.side_effects import leaving_no_trace, random_state, set_random_state
+from gradloc._backends.reach import Reach
+from gradloc._backends.side_effects import leaving_no_trace
 
 
 class RandomState:
-    """torch's generators, and those that Megatron keeps for dropout on tensor-parallel activations."""
+    """The usual generators, the pass's `own`, and those that Megatron keeps for dropout on tensor-parallel activations."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._torch = device, random_state(device)
+    def __init__(self, device: torch.device, own: Iterable[Any] = ()) -> None:
+        self.usual = random_state(device, own)
         self._tracked = _copied_states(get_cuda_rng_tracker().get_states())
 
     def restore(self) -> None:
-        set_random_state(self._device, self._torch)
+        self.usual.restore()
         get_cuda_rng_tracker().set_states(_copied_states(self._tracked))
 
 
@@ -41,10 +43,9 @@ class RouterState:
 
 
 @contextmanager
-def undisturbed(model: Model, device: torch.device) -> Iterator[None]:
+def undisturbed(model: Model, reach: Reach, device: torch.device, generators: Iterable[Any]) -> Iterator[None]:
     with ExitStack() as stack:
-        modules = [module for chunk in model.chunks for module in chunk.wrapped.modules()]
-        stack.enter_context(leaving_no_trace(modules, device))
+        stack.enter_context(leaving_no_trace(reach, device, generators))
         stack.enter_context(keeping_gather_due(model))
         stack.callback(RandomState(device).restore)
         stack.callback(RouterState(model.routers).restore_replay)
@@ -60,6 +61,20 @@ def keeping_gather_due(model: Model) -> Iterator[None]:
         for group in groups:
             stack.callback(setattr, group, "param_gather_dispatched", group.param_gather_dispatched)
         yield
+
+
+def abandon_pass(model: Model) -> bool:
+    """Forget a pass that ended halfway, before the same collective on every rank. So those begun can all end."""
+    for wrapper in (chunk.wrapped for chunk in model.chunks):
+        for group in wrapper.bucket_groups + wrapper.expert_parallel_bucket_groups:
+            for name in ("grad_reduce_handle", "param_gather_handle"):
+                if (handle := getattr(group, name, None)) is not None:
+                    handle.wait()
+                    setattr(group, name, None)
+            group.is_last_microbatch = True  # the schedule has left `no_sync` open
+        for parameter in wrapper.parameters():
+            parameter.grad = None
+    return True
 
 
 @contextmanager
