@@ -32,7 +32,7 @@ def output_difference(table: TokenTable, result: Replayed) -> float:
 
 
 def signal_difference(table: TokenTable, result: Replayed, rows: Tensor) -> float:
-    """That of the backward signal, in `rows` whose cotangents were the recorded ones. It shows a noisy backward pass."""
+    """That of the backward signal, in `rows` whose cotangents were the recorded ones."""
     if result.signal is None or table.recorded.signal is None:
         return 0.0
     before, after = (on_host(table.by_input(each))[rows] for each in (table.recorded.signal, result.signal))

@@ -14,7 +14,7 @@ from gradloc._backends.side_effects import leaving_no_trace
 
 
 class RandomState:
-    """The usual generators, the pass's `own`, and those that Megatron keeps for dropout on tensor-parallel activations."""
+    """The usual generators, the pass's `own`, and Megatron's for dropout on tensor-parallel activations."""
 
     def __init__(self, device: torch.device, own: Iterable[Any] = ()) -> None:
         self.usual = random_state(device, own)
