@@ -116,7 +116,9 @@ def test_running_out_of_memory_inside_the_sharded_model_on_one_rank(ranks, setup
 
 def test_a_pass_that_cannot_be_unwound_ends_the_run_on_every_rank_and_leaves_a_record(ranks, tmp_path):
     def train():
-        case, _, tau = planted(Setup(rows=2, offload="activations", model={"num_hidden_layers": 3}), faults.token_mismatch)
+        case, _, tau = planted(
+            Setup(rows=2, offload="activations", model={"num_hidden_layers": 3}), faults.token_mismatch
+        )
         run = Run(case, grad_norm_threshold=tau, bisect_dump_dir=str(tmp_path))
 
         def fail_in_probes(*_):
