@@ -3,8 +3,7 @@
 import json
 
 from gradloc._diagnose.advice import Host
-from gradloc._diagnose.conclusion import RunDiagnosis, Symptom
-from gradloc._record import Advice
+from gradloc._diagnose.conclusion import RunDiagnosis
 from gradloc._settings import Settings
 from gradloc._tools.report.load import load
 
@@ -21,8 +20,4 @@ def read(folder):
 def _conclusions(lines):
     """Drawn anew from the log, as training draws them, so that a change to the diagnosis needs no new runs."""
     diagnosis = RunDiagnosis(Host("", Settings()))
-    for line in lines:
-        for step in line.steps:
-            if step.spike:
-                diagnosis.note_spike(line.global_step, Symptom(step.cause or "unknown", "", Advice()))
-        yield diagnosis.observe(line)
+    return map(diagnosis.observe, lines)

@@ -1,4 +1,4 @@
-"""Run the study's jobs that have not run yet, and print its tables."""
+"""Train the study's jobs that have not run yet, and print its tables."""
 
 import argparse
 import contextlib
@@ -41,14 +41,14 @@ def main():
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    from . import tables, tasks
+    from . import arms, replay, tables, tasks
 
     for job in _jobs(host, options.part or PARTS, options.task or tasks.UNSEEN, options.seeds):
         if not options.arm or job.arm in options.arm:
             result = _run(job, options.runs)
             if advice := tuple(result["conclusion"]["advice"]["overrides"]) if result["cause"] else ():
                 _run(type(job)(**vars(job) | {"advice": advice}), options.runs)
-    print(tables.render([json.loads(path.read_text()) for path in sorted(options.runs.glob("*/result.json"))]))
+    print(tables.render([replay.judged(run) for run in replay.trained(options.runs)], arms.VARIANTS))
 
 
 def _jobs(host, parts, tasks, seeds):
@@ -72,7 +72,7 @@ def _jobs(host, parts, tasks, seeds):
 def _run(job, runs):
     from gradloc._tools.demo.cases.tasks import TASKS
 
-    from . import measures, pretrained, tasks
+    from . import measures, pretrained, replay, tasks
 
     folder = runs / job.name
     if not (folder / "result.json").exists():
@@ -92,7 +92,7 @@ def _run(job, runs):
                 (folder / "result.json").write_text(json.dumps(result))
 
         run_on_ranks(job.recipe().ranks, work, _TIMEOUT)
-    result = json.loads((folder / "result.json").read_text())
+    result = replay.judged(replay.read(folder))
     print(job.name, result["conclusion"]["state"], result["conclusion"]["cause"], file=sys.stderr, flush=True)
     return result
 

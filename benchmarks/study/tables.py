@@ -4,27 +4,40 @@ from collections import Counter
 from itertools import groupby
 from statistics import fmean, median, stdev
 
-from .arms import VARIANTS
-from .measures import fall_step, final_reward
-
+FALL = 0.15
 _PIPELINE = (
     *("pass_mismatch", "misaligned_log_probs", "temperature_mismatch", "truncated_sampling", "unsampled_tokens"),
     *("advantage_mismatch", "stale_rollout", "padding"),
 )
 
 
-def render(results):
+def render(results, variant_arms=()):
     blocks = []
     for task, runs in _by(results, "task"):
-        healthy = [run for run in runs if not run["cause"] and run["arm"] not in VARIANTS]
-        variants = [run for run in runs if run["arm"] in VARIANTS]
+        healthy = [run for run in runs if not run["cause"] and run["arm"] not in variant_arms]
+        variants = [run for run in runs if run["arm"] in variant_arms]
         mistaken = [run for run in runs if run["cause"] and not run["advice"]]
         blocks.append(f"## {task}: {len(runs)} runs, {sum(run['cpu_seconds'] for run in runs) / 60:.0f} CPU-minutes")
         blocks += [table(each) for each in (healthy, variants) if each for table in (_healthy, _planted)]
+
         blocks += (
             [_mistakes(mistaken), _bars(mistaken, [run for run in runs if run["advice"]], healthy)] if mistaken else []
         )
-    return "\n\n".join(blocks)
+    return "\n\n".join(filter(None, blocks))
+
+
+def final_reward(run):
+    return fmean(run["rewards"][-10:])
+
+
+def fall_step(run):
+    """The first step of a lasting fall: it, the next five and the last five are FALL under the best mean of five."""
+    rewards, best = run["rewards"], 0.0
+    for index in range(1, len(rewards) - 4):
+        best = max(best, fmean(rewards[max(index - 5, 0) : index]))
+        if max(rewards[index], fmean(rewards[index : index + 5]), fmean(rewards[-5:])) < best - FALL:
+            return index + 1
+    return None
 
 
 def _healthy(runs):
@@ -32,7 +45,7 @@ def _healthy(runs):
         counts = [sum(run[key] for run in runs) for key in ("optimizer_steps", "withheld", "alarms", "ordinary")]
         ends = sum(run["conclusion"]["state"] == "healthy" for run in runs)
         rewards = f"{fmean(fmean(run['rewards'][:5]) for run in runs):.2f} to {fmean(map(final_reward, runs)):.2f}"
-        return [name, len(runs), rewards, *counts, sum(bool(run["warnings"]) for run in runs), ends]
+        return [name, len(runs), rewards, *counts, sum(run["alarmed"] for run in runs), ends]
 
     header = [
         "Healthy arm",
@@ -42,7 +55,7 @@ def _healthy(runs):
         "Withheld",
         "Alarms",
         "Ordinary",
-        "Runs warned",
+        "Runs with a warning",
         "End healthy",
     ]
     return _table(header, [*(row(name, each) for name, each in _by(runs, "host", "arm")), row("all", runs)])
@@ -54,7 +67,7 @@ def _planted(runs):
         [kind, f"{median(trial['size'] for trial in each):.1f}", _share([trial["caught"] for trial in each])]
         for kind, each in _by(trials, "kind")
     ]
-    return _table(["Planted spike", "Median size", "Withheld"], rows)
+    return _table(["Planted spike", "Median size", "Withheld"], rows) if rows else ""
 
 
 def _mistakes(runs):
@@ -99,7 +112,7 @@ def _bars(runs, advised, healthy):
         ],
         ["It ends worse than without it, beyond noise", [new < old - noise for new, old, _, noise in ends]],
     ]
-    return _table(["", "Runs"], [[name, _share(outcomes)] for name, outcomes in rows])
+    return _table(["", "Runs"], [[name, _share(outcomes)] for name, outcomes in rows if outcomes])
 
 
 def _skill(run, steps=None):

@@ -1,6 +1,7 @@
 """Bring what an earlier release stored into today's form. No other module knows an earlier form."""
 
 import math
+from statistics import median
 from typing import Any
 
 STATE_VERSION = 3
@@ -18,6 +19,7 @@ def _state_from_1(state: dict[str, Any]) -> dict[str, Any]:
 
 def _state_from_2(state: dict[str, Any]) -> dict[str, Any]:
     """The run's lines in the health log carry no identity, so the resumed run goes on without one."""
+    state = state | {"health": _health_from_2(state)}
     return state | {"run": None, "attempt": None} | _trigger_from_2(state["trigger"], state["withholding"])
 
 
@@ -60,3 +62,46 @@ def _step_from_2(*values: float) -> dict[str, float]:
         "unevenness": math.exp(plain - level),
         "advantage_length": length,
     }
+
+
+def _health_from_2(state: dict[str, Any]) -> dict[str, Any]:
+    """Its series become rows for today's diagnosis to go through. Version 1 had only `history`.
+
+    A series was kept without its steps, as its first ten values and its latest fifty.
+    """
+    health, last = state["health"], state["global_step"]
+    latest, first = dict(health["history"]["latest"]), dict(health["history"]["first"])
+    totals, reward = health.get("totals", {}), health.get("reward")
+    norms = [step[4] for step in state["trigger"].get("steps", ())][-16:]  # those that the last rise was taken from
+    if norms and latest.get("norm_rise"):  # version 2 kept the norm only as a multiple of its lowest
+        lowest = median(norms) / latest["norm_rise"][-1]
+        for series in (latest, first):
+            series["grad_norm"] = [lowest * rise for rise in series.get("norm_rise", ())]
+    rows: dict[int, dict[str, float]] = {}
+    start = totals.get("first_step", 1)
+    for name, values in latest.items():
+        steps = range(last + 1 - len(values), last + 1)
+        early = dict(zip(range(start, steps.start), first.get(name, ()) if len(values) == 50 else (), strict=False))
+        late = dict(zip(steps, values, strict=True))
+        if name == "health/reward" and reward:
+            early, late = _before_a_fall(reward, early), dict(zip(reward["steps"], reward["rewards"], strict=True))
+        for step, value in (early | late).items():
+            rows.setdefault(step, {})[f"gradloc/{name}"] = value
+    return {
+        "rows": sorted(rows.items()),
+        "evidence": health.get("symptoms", {}),
+        "spikes": health.get("spikes", {}),
+        "totals": {name: totals[name] for name in ("updates", "spikes", "nonfinite") if name in totals},
+        "said": health.get("said", [None, None, 0, 16]),
+        **{"stalled": None, "said_flat": False, "profiled": []},
+    }
+
+
+def _before_a_fall(reward: dict[str, Any], early: dict[int, float]) -> dict[int, float]:
+    """The first rewards. For a fall that began before the latest ones, also ten steps at the level that it left."""
+    early = {step: value for step, value in early.items() if step < min(reward["steps"], default=0)}
+    if reward["fall"] and (since := int(reward["fall"][0])) <= reward["steps"][0] + 2:
+        early = {step: value for step, value in early.items() if step < since}
+        early |= dict.fromkeys(range(max(since - 10, 1), min(since, reward["steps"][0])), reward["fall"][1])
+        early |= dict.fromkeys(range(since, min(since + 3, reward["steps"][0])), reward["rewards"][0])
+    return early

@@ -31,7 +31,9 @@ def test_version_1_state_opens_whole():
     stored = json.loads((VERSION_1 / "gradloc_state.json").read_text())["trigger"]
     assert [step["token_norm"] for step in again["trigger"]["steps"]] == [math.exp(x) for x, _ in stored["history"]]
     assert again["trigger"]["advantages"] == stored["advantages"]
-    assert again["health"]["history"] == state["health"]["history"]
+    history = json.loads((VERSION_1 / "gradloc_state.json").read_text())["health"]["history"]["latest"]
+    for name, old in {"entropy": "health/entropy", "grad_norm": "grad_norm", "ratio_std": "discrepancy/std"}.items():
+        assert again["health"]["run"]["series"][name]["values"] == history[old]
 
 
 def test_version_1_levels_judge_the_first_step_after_a_resume(tmp_path):
@@ -48,8 +50,12 @@ def test_version_2_state_opens_whole(name):
     state["attempt"] = memory.attempt  # each resume is a new one
     again = {"format_version": STATE_VERSION, **json.loads(json.dumps(memory.state_dict()))}
     trigger = again.pop("trigger")
-    assert again == {key: value for key, value in state.items() if key != "trigger"}
-    assert state["health"]["symptoms"] or name == "state-2-full"
+    health = again.pop("health")
+    assert again == {key: value for key, value in state.items() if key not in ("trigger", "health")}
+    old = json.loads((VERSION_1.with_name(name) / "gradloc_state.json").read_text())["health"]
+    assert health["run"]["series"]["reward"]["values"] == old["reward"]["rewards"]
+    assert (health["spikes"].keys(), health["said"]) == (old["spikes"].keys(), old["said"])
+    assert memory.diagnosis.run.troubled == ("slow_climb" in old["symptoms"])
 
     stored = json.loads((VERSION_1.with_name(name) / "gradloc_state.json").read_text())["trigger"]
     assert [step["norm"] for step in trigger["steps"]] == [step[4] for step in stored["steps"]]
@@ -64,6 +70,15 @@ def test_version_2_levels_judge_the_first_step_after_a_resume(tmp_path, step, sp
     toy = Toy(tmp_path, grouped=2, auto_warmup_steps=4)
     toy.watcher.load(VERSION_1.with_name("state-2-full"))
     assert toy.step(**step).spike == spike
+
+
+def test_a_fall_that_version_2_knew_of_is_not_forgotten(tmp_path):
+    state = json.loads((VERSION_1.with_name("state-2") / "gradloc_state.json").read_text())
+    state["global_step"] = 200
+    state["health"]["reward"] |= {"steps": list(range(151, 201)), "rewards": [0.1] * 50, "fall": [120, 0.8]}
+    (tmp_path / "gradloc_state.json").write_text(json.dumps(state))
+    conclusion = loaded(tmp_path)[1].diagnosis.conclusion()
+    assert conclusion.state == "failed" and "From step 120 the reward fell" in conclusion.explanation
 
 
 def test_a_newer_state_is_named_as_such(tmp_path):

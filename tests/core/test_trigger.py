@@ -374,12 +374,12 @@ def test_a_steep_token_in_the_first_step_is_blamed_against_the_rest_of_that_step
     assert untouched(toy.run(20))
 
 
-@pytest.mark.parametrize(("rise", "state"), [(3, "healthy"), (50, "at_risk")])
+@pytest.mark.parametrize(("rise", "state"), [(3, "flat"), (50, "at_risk")])
 def test_a_slow_climb_is_noticed_and_profiled_but_a_threefold_rise_is_not(tmp_path, rise, state):
     toy = Toy(tmp_path)
     assert untouched([toy.step(gain=min(1.02**step, rise)) for step in range(170)])
     assert toy.conclusion()["state"] == state
-    assert bool(list(tmp_path.glob("profile_*.json"))) == bool(toy.warnings()) == (state != "healthy")
+    assert bool(list(tmp_path.glob("profile_*.json"))) == bool(toy.warnings()) == (state != "flat")
 
 
 def test_a_norm_that_stays_level_while_less_is_expected_is_no_climb(tmp_path):

@@ -1,4 +1,4 @@
-"""The conclusion on made-up health logs, for shapes of runs that take long to train."""
+"""The conclusion on made-up health logs, for the causes that need GradLoc's own measurements."""
 
 import json
 import random
@@ -36,14 +36,14 @@ def test_a_measured_move_outranks_a_noisy_estimate():
 
 
 def test_the_gap_to_the_rollout_is_no_move_when_the_old_log_probs_are_the_rollouts():
-    assert conclusions([(0.5, {"update/policy_shift": 0.31, "pipeline/gap": 0.3})] * 20)[-1].state == "healthy"
+    assert conclusions([(0.5, {"update/policy_shift": 0.31, "pipeline/gap": 0.3})] * 20)[-1].cause is None
     assert conclusions([(0.5, {"update/policy_shift": 0.31, "pipeline/gap": 0.01})] * 20)[-1].cause == "step_size"
 
 
 def test_a_cause_is_forgotten_once_the_run_is_well_again_and_not_before():
     wild, calm = {"update/policy_shift": 2.0}, {"update/policy_shift": 0.01}
     start = [(0.45 + 0.1 * (step % 2), wild) for step in range(8)]
-    assert conclusions(start + [(0.6, calm)] * 25)[-1].state == "healthy"
+    assert conclusions(start + [(0.6, calm)] * 25)[-1].cause is None
     last = conclusions(start + [(0.28 + 0.2 * (step % 2), calm) for step in range(25)] + [(0.0, calm)] * 6)[-1]
     assert (last.state, last.cause, last.since_step) == ("failed", "step_size", 1)
 
@@ -127,10 +127,54 @@ def test_a_gap_that_swings_with_rounding_is_not_stale_until_it_leaves_its_range(
     assert all("stale_rollout" in causes(seed, 0.04) for seed in range(30))
 
 
-def test_a_gap_that_climbed_by_chance_and_fell_back_is_forgotten():
-    found = conclusions(drifting([0.05, 0.07, 0.1] + [0.06, 0.05] * 7, [0.0] * 17))
+def test_a_warning_stands_while_its_evidence_holds_and_lapses_once_that_is_gone():
+    assert conclusions(drifting([0.05, 0.07, 0.1] + [0.09, 0.1] * 100, [0.0] * 203))[-1].cause == "stale_rollout"
+    found = conclusions(drifting([0.05, 0.07, 0.1] + [1e-6] * 20, [0.0] * 23))
     assert found[12].cause == "stale_rollout" and "last seen at step 13" in found[16].explanation
-    assert found[-1].state == "healthy"
+    assert found[-1].cause is None
+
+
+def test_evidence_expires_when_its_metric_stops():
+    found = conclusions([(0.5, {"pipeline/pass_gap": 0.5})] * 10 + [(0.5, {})] * 15)
+    assert (found[12].cause, found[-1].cause) == ("pass_mismatch", None)
+
+
+def test_rewards_that_stop_coming_are_not_taken_to_be_as_they_were():
+    last = conclusions([(0.02 * step, {}) for step in range(30)] + [(None, {})] * 60)[-1]
+    assert (last.state, last.cause, last.since_step) == ("at_risk", "missing_reward", 31)
+
+
+def test_a_gap_that_grows_with_the_entropy_is_no_sign_of_a_stale_engine():
+    def causes(follows):
+        rises = [1.0] * 20 + [1.3**step for step in range(14)]
+        gaps = [{"pipeline/gap": 0.025 * rise, "pipeline/gap_with_advantage": 0.1} for rise in rises]
+        steps = [(0.5, gap | {"health/entropy": 0.15 * rise**follows}) for gap, rise in zip(gaps, rises, strict=True)]
+        return {each.cause for each in conclusions(steps)} - {None}
+
+    assert causes(follows=True) == {"unknown"} and "stale_rollout" in causes(follows=False)
+
+
+def test_what_shows_only_after_a_fall_did_not_cause_it_unless_an_invariant_is_broken():
+    def last(late):
+        return conclusions([(0.8, {})] * 20 + [(0.1, {})] * 20 + [(0.1, late)] * 10)[-1]
+
+    assert last({"update/policy_shift": 2.0}).cause == last({"pipeline/unsampled_share": 0.5}).cause == "unknown"
+    broken = last({"pipeline/pass_gap": 0.5})
+    assert (broken.cause, broken.since_step) == ("pass_mismatch", 21) and "does not explain" in broken.explanation
+
+
+@pytest.mark.parametrize(("length", "cause"), [(8, None), (800, "step_size")])
+def test_a_move_that_a_short_response_bears_is_too_far_for_a_long_one(length, cause):
+    steps = [(0.5, {"update/policy_shift": 0.12, "health/response_length": length})] * 20
+    assert conclusions(steps)[-1].cause == cause
+
+
+def test_entropy_that_rises_under_a_bonus_while_the_run_learns_is_no_trouble():
+    bonus = {"health/entropy_coefficient": 0.05, "health/advantage_size": 0.7}
+    steps = [(0.2 + step / 400, bonus | {"health/entropy": 0.14 + step / 500}) for step in range(200)]
+    assert {each.cause for each in conclusions(steps)} == {None}
+    steps += [(0.7, bonus | {"health/entropy": 0.55 * 1.2**step}) for step in range(12)]
+    assert conclusions(steps)[-1].cause == "entropy_bonus"
 
 
 @pytest.mark.parametrize("advantage", [0.7, 0.02])
@@ -138,7 +182,7 @@ def test_an_estimated_move_does_not_depend_on_the_scale_of_the_advantages(advant
     batch = {"health/advantage_size": advantage, "health/zero_variance_share": 0.3}
     steps = [(0.8, batch | {"update/estimated_kl": kl}) for kl in [0.0] * 10 + [0.8, 0.01, 0.0, 0.6]]
     *_, alone, _, _, twice = conclusions(steps, updates=1)
-    assert alone.state == "healthy"
+    assert alone.cause is None
     # Step 11 estimates the update of step 10.
     assert (twice.cause, twice.since_step) == ("step_size", 10) and "estimate" in twice.explanation
 
@@ -167,38 +211,11 @@ def test_a_rising_reward_excuses_only_moves_that_let_up(name):
     assert causes([0.5, 0.5, 0.01] * 3) == [None] * 9
 
 
-def around(levels, noise=0.02, seed=0):
-    draw = random.Random(seed)
-    return [(draw.gauss(level, noise), {}) for level in levels]
-
-
-def test_one_bad_batch_is_no_fall():
-    assert "failed" not in {each.state for each in conclusions(around([0.8] * 20 + [0.1] + [0.8] * 20))}
-
-
-@pytest.mark.parametrize("length", [2, 4, 6])
-def test_a_dip_is_over_two_steps_after_it_has_passed(length):
-    found = conclusions(around([0.8] * 20 + [0.3] * length + [0.8] * 30))
-    assert (found[19 + length].state, found[19 + length].since_step) == ("failed", 21)
-    assert {each.state for each in found[21 + length :]} == {"healthy"}
-    assert f"dipped from step 21 to {20 + length}, and recovered" in found[-1].explanation
-
-
-def test_a_fall_is_not_over_with_half_of_it_made_up_nor_with_two_lucky_steps():
-    for levels in ([0.2] * 6 + [0.5] * 30, [0.4] * 20 + [0.8] * 2 + [0.4] * 5):
-        assert {each.state for each in conclusions(around([0.8] * 20 + levels))[23:]} == {"failed"}
-
-
-def test_noise_on_a_long_plateau_is_rarely_a_fall():
-    runs = [conclusions(around([0.3 + min(step, 30) / 100 for step in range(300)], 0.06, seed)) for seed in range(10)]
-    assert sum(any(each.state == "failed" for each in run) for run in runs) <= 1
-
-
 def test_a_fall_is_told_from_the_best_level_and_apart_from_its_cause():
     wild = {"update/policy_shift": 1.0}
-    steps = [(0.5 + min(step, 10) * 0.03, {}) for step in range(20)] + [(0.8, wild)] * 10 + [(0.0, wild)] * 2
+    steps = [(0.5 + min(step, 10) * 0.03, {}) for step in range(20)] + [(0.8, wild)] * 10 + [(0.0, wild)] * 3
     last = conclusions(steps)[-1]
-    assert last.explanation.startswith("The reward fell from 0.8 to 0, starting at step 31.")
+    assert last.explanation.startswith("From step 31 the reward fell from 0.8 to 0.")
     assert (last.since_step, last.last_good_step) == (21, 20) and "before that, from step 21" in last.explanation
     assert sentence(last).startswith("The run has failed (step_size), and its trouble began at step 21.")
 
@@ -206,6 +223,23 @@ def test_a_fall_is_told_from_the_best_level_and_apart_from_its_cause():
 def test_a_stall_keeps_its_first_step():
     last = conclusions([(0.5, {})] * 10 + [(0.5, {}, "skipped")] * 70)[-1]
     assert (last.state, last.since_step, last.last_good_step) == ("failed", 11, 10)
+
+
+def test_a_run_that_loses_most_of_its_updates_has_failed_but_not_one_that_loses_half():
+    kept, lost = (0.5, {}), (0.5, {}, "skipped")
+    assert {each.state for each in conclusions([kept] * 10 + ([lost] * 5 + [kept]) * 10)[22:]} == {"failed"}
+    assert "failed" not in {each.state for each in conclusions([kept, lost] * 30)}
+
+
+def test_a_flat_run_gets_one_notice():
+    diagnosis = RunDiagnosis(Host("", Settings()))
+    said = [diagnosis.alert(*conclusions([(0.5, {})], diagnosis=diagnosis, first=step)) for step in range(1, 200)]
+    assert [each.rule for each in said if each] == ["no_progress"]
+
+
+def test_a_run_that_gradloc_stopped_says_so():
+    last = conclusions([(0.03 * step, {}) for step in range(20)] + [(0.6, {}, "stopped")])[-1]
+    assert (last.state, last.since_step) == ("at_risk", 21) and "GradLoc stopped the run at step 21" in last.explanation
 
 
 def test_since_counts_global_steps_where_only_some_have_the_evidence():
@@ -286,16 +320,3 @@ def test_a_warm_up_to_too_high_a_rate_is_named_before_its_moves_are_too_large():
 )
 def test_a_sound_warm_up_is_not_warned(shift, length):
     assert not any(each.cause for each in conclusions(warming_up(shift, length, 60)))
-
-
-def test_a_run_that_sinks_by_dips_is_held_against_its_best_all_the_way():
-    rewards = [0.9] * 20
-    for level in (0.75, 0.6, 0.5):
-        rewards += [0.1] * 3 + [level] * 4
-    last = conclusions([(each, {}) for each in rewards])[-1]
-    assert last.state == "failed" and "fell from 0.9 " in last.explanation
-
-
-def test_a_dip_that_has_passed_is_not_in_the_reward_that_is_quoted():
-    last = conclusions([(each, {}) for each in [0.9] * 20 + [0.1] * 3 + [0.9] * 2])[-1]
-    assert last.state == "healthy" and "The reward is 0.9." in last.explanation

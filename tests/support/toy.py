@@ -100,7 +100,9 @@ class Toy:
         return [json.loads(line) for line in (self.folder / "health.jsonl").read_text().splitlines()]
 
     def warnings(self):
-        return [(line["global_step"], each["rule"]) for line in self.lines() for each in line["warnings"]]
+        """Without the notice that its reward does not rise, which it never does."""
+        found = ((line["global_step"], each["rule"]) for line in self.lines() for each in line["warnings"])
+        return [each for each in found if each[1] != "no_progress"]
 
     def conclusion(self):
         return self.lines()[-1]["conclusion"]

@@ -37,12 +37,21 @@ class Host:
     """How it brings each measure about, such as `truncate_token_weights`. For others, the text has to do."""
     NEW_RATE_AFTER_RESUME: ClassVar[str] = "set the new one after you have loaded the optimizer and its scheduler"
     """How to keep a checkpoint from bringing its learning rate back, where the overrides do not see to that."""
+    HOW_TO_LOG: ClassVar[Mapping[str, str]] = {
+        "reward": "in a loop of your own, give each MicroBatch its rewards",
+        "validation": "in a loop of your own, give finish_batch a metric named validation",
+        "gap": "in a loop of your own, give each MicroBatch its rollout_log_probs",
+    }
+    """What makes the log have a metric that it often lacks."""
+    HOW_TO_WATCH: ClassVar[str] = "use gradloc.Watcher in the training loop"
 
     def __init__(self, name: str, settings: Settings, tokenizer: Any = None) -> None:
         self.name, self.settings, self.tokenizer = name, settings, tokenizer
         self.config: dict[str, Any] = {}
         """The values in force, by key, as far as they are known."""
         self.rate = LearningRate()
+        self.watched = True
+        """Whether GradLoc is in the run, so that its own settings are of use."""
 
     def setup(self) -> Setup:
         """What the health log keeps, so that a reader can give the same advice."""
@@ -51,11 +60,6 @@ class Host:
         return Setup(
             host=self.KIND, settings=settings, config=dict(self.config), configured_rates=configured, rates=in_force
         )
-
-    @property
-    def skips_nonfinite_steps(self) -> bool:
-        """Whether it does so by itself."""
-        return False
 
     @property
     def group_size(self) -> int:

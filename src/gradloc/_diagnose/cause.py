@@ -1,16 +1,48 @@
 """A cause, and the options that many causes share."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from gradloc._diagnose.advice import Host, Option
 from gradloc._diagnose.wording import number
+
+CauseName = Literal[
+    "nonfinite",
+    "padding",
+    "one_rank",
+    "pass_mismatch",
+    "misaligned_log_probs",
+    "unsampled_tokens",
+    "advantage_mismatch",
+    "truncated_sampling",
+    "temperature_mismatch",
+    "stale_rollout",
+    "engine_mismatch",
+    "routing_mismatch",
+    "auxiliary_loss",
+    "entropy_bonus",
+    "step_size",
+    "no_signal",
+    "missing_reward",
+    "advantage_outlier",
+    "aggregation_weight",
+    "kl_term",
+    "ratio_explosion",
+    "token_mismatch",
+    "sequence_mismatch",
+    "layer_explosion",
+    "not_reproducible",
+    "ordinary",
+    "unknown",
+]
+"""Of a run or of a spike."""
 
 
 @dataclass(frozen=True)
 class Cause:
     """A name from docs/causes.md, the evidence for it in a few sentences, and what to do, best first."""
 
-    name: str
+    name: CauseName
     explanation: str
     options: tuple[Option, ...]
 
@@ -31,7 +63,11 @@ def lower_rate(host: Host, factor: float, text: str) -> Option:
     setting, rate = host.number("learning_rate"), host.rate
     if rate.over_configured != 1 and rate.peak:
         text += f" The rate in force is the checkpoint's, {number(rate.peak)}, and not the configured one."
-    if host.NEW_RATE_AFTER_RESUME and not host.settings.use_configured_lr:
+    if not host.watched:
+        text += (
+            " A checkpoint brings its old rate back, so start from its weights alone, or set the rate after loading it."
+        )
+    elif host.NEW_RATE_AFTER_RESUME and not host.settings.use_configured_lr:
         text += f" A checkpoint brings its old rate back, so if you resume, {host.NEW_RATE_AFTER_RESUME}."
     if not setting or rate.ignores(setting):
         return Option(text)

@@ -1,6 +1,6 @@
 """The cause `nonfinite`: the first tensor, term or layer that is NaN or infinite, and in which pass."""
 
-from gradloc._diagnose.advice import Host, Option
+from gradloc._diagnose.advice import Option
 from gradloc._diagnose.cause import Cause
 from gradloc._diagnose.evidence import Evidence, NotFinite
 
@@ -33,7 +33,6 @@ def nonfinite_cause(
     found: NotFinite | None,
     first_bad: tuple[str | None, str] | None,
     evidence: Evidence,
-    host: Host,
     *,
     droppable: bool,
 ) -> Cause:
@@ -57,6 +56,4 @@ def nonfinite_cause(
             options.append(Option("Use bfloat16, whose range is far wider than that of float16.", "bfloat16"))
     if droppable:
         options.append(Option(f"{advice} Until then, step without it.", "on_spike", "drop"))
-    elif not (host.skips_nonfinite_steps or evidence.half_precision):  # a loss scaler skips them too
-        options.append(Option(f"{advice} Until then, skip such steps.", "on_spike", "skip"))
     return Cause("nonfinite", f"{sentence}.", (*options, Option(advice)))

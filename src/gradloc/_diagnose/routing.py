@@ -5,12 +5,11 @@ Every mixture of experts has some routes that differ, so neither test rests on t
 
 import math
 from dataclasses import replace
-from statistics import median
 
 from gradloc._diagnose.advice import Option
 from gradloc._diagnose.cause import CAP_WEIGHTS, Cause
 from gradloc._diagnose.evidence import Observed
-from gradloc._diagnose.history import History
+from gradloc._diagnose.run import Run
 from gradloc._diagnose.wording import number, percent
 from gradloc._record import Expert
 
@@ -54,14 +53,14 @@ def _where(observed: Observed) -> str:
     return f"The trainer took other experts for it than the rollout in {', '.join(layers[:4])}{more}."
 
 
-def behind_gap(history: History, gap: str) -> Cause | None:
+def behind_gap(run: Run, gap: str) -> Cause | None:
     """For a run whose `gap` to the rollout is already known to be trouble, and is described in that sentence."""
-    parts = history.recent("routing/share_of_gap", _POOLED)
-    steps = list(zip(parts[::-1], history.recent("pipeline/gap", _POOLED)[::-1], strict=False))
-    squared, share = sum(size**2 for _, size in steps), history.level("routing/differing_share", 5)
+    parts = run["routes_share_of_gap"].values[-_POOLED:]
+    steps = list(zip(parts[::-1], run["gap"].values[::-1], strict=False))
+    squared, share = sum(size**2 for _, size in steps), run["differing_routes"].level()
     if not (squared and share > 0 and (explained := sum(part * size**2 for part, size in steps) / squared) > 0.5):
         return None
-    first = median(history.first("routing/differing_share") or [0])
+    first = run["differing_routes"].at_first
     return _routing_mismatch(
         f"{gap} {percent(explained)} of it goes with routes on which the trainer took other experts than the rollout. "
         f"{percent(share)} of the routes differ, and {percent(first)} did at first.",

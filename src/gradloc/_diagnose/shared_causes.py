@@ -43,20 +43,28 @@ def unsampled_tokens(explanation: str) -> Cause:
     return Cause("unsampled_tokens", explanation, (Option(text),))
 
 
-TOO_FAR = 0.1
-"""A KL divergence for one batch's updates that is too large if it lasts. Healthy runs of the tiny model stay under it,
-and large models far under."""
-_LEAST_CUT, _MOST_CUT = 4, 20
+_LEAST_CUT, _MOST_CUT = 4, 20  # of the learning rate: less would hardly show, and more is beyond what a move can tell
+_FAR_IN_LONG, _FAR_IN_SHORT = 0.01, 0.1
 
 
-def step_size(measured: str, divergence: float, host: Host, warm_up: float | None) -> Cause:
-    """The divergence grows with the square of the step, and the advice aims at a hundredth of a nat.
+def too_far(length: float = 0) -> float:
+    """The KL divergence for each token by which one batch's updates move a policy too far, if they keep doing so.
+
+    Real runs, with responses of hundreds of tokens, have a median of 0.0001, and the limit is a hundred times that. In
+    a response of a few tokens each one decides the reward, and the study's sound runs move by up to 0.1. In between,
+    the limit is 2 nats for a whole response. Without a length it is the larger one.
+    """
+    return min(max(2 / length, _FAR_IN_LONG), _FAR_IN_SHORT) if length > 0 else _FAR_IN_SHORT
+
+
+def step_size(measured: str, divergence: float, limit: float, host: Host, warm_up: float | None) -> Cause:
+    """The divergence grows with the square of the step, and the advice aims at a tenth of the limit.
 
     A `warm_up` would go on to the configured rate, so that must lie well under the rate at which the trouble began.
     """
-    factor, reason = min(max(math.sqrt(divergence / 0.01), _LEAST_CUT), _MOST_CUT), ""
+    factor, reason = min(max(math.sqrt(divergence / (limit / 10)), _LEAST_CUT), _MOST_CUT), ""
     if warm_up and _LEAST_CUT / warm_up > factor:
         factor, reason = _LEAST_CUT / warm_up, f" This showed when its warm-up had reached {percent(warm_up)}."
     smaller = lower_rate(host, factor, f"Lower the learning rate about {factor:.0f}-fold.{reason}")
-    explanation = f"{measured} {number(divergence)} nats a token. Healthy runs stay under about {TOO_FAR}."
+    explanation = f"{measured} {number(divergence)} nats a token, where {limit:.2g} is already too far."
     return Cause("step_size", explanation, (smaller,))

@@ -11,12 +11,12 @@ from gradloc._diagnose.measures import ROW_BAND, WEIGHT_CAP
 from gradloc._diagnose.nonfinite import nonfinite_cause
 from gradloc._diagnose.routing import behind_disagreement
 from gradloc._diagnose.shared_causes import (
-    TOO_FAR,
     entropy_bonus,
     kl_term,
     lower_auxiliary_loss,
     padding,
     step_size,
+    too_far,
     unsampled_tokens,
 )
 from gradloc._diagnose.wording import number
@@ -97,7 +97,7 @@ def _nonfinite(case: Case) -> Cause | None:
     if measure is not None and math.isfinite(measure.norm):
         return None
     first_bad = (facts["first_bad_layer"], facts["first_bad_pass"]) if "first_bad_pass" in facts else None
-    return nonfinite_cause(case.observed.not_finite, first_bad, case.evidence, case.host, droppable=measure is not None)
+    return nonfinite_cause(case.observed.not_finite, first_bad, case.evidence, droppable=measure is not None)
 
 
 def _input(case: Case) -> Cause | None:
@@ -185,10 +185,10 @@ def _step_size(case: Case) -> Cause | None:
 
 
 def moved_too_far(evidence: Evidence, host: Host) -> Cause | None:
-    if not evidence.policy_kl > 1.5 * TOO_FAR:  # one batch varies more than a run does
+    if not evidence.policy_kl > 1.5 * too_far():  # one batch varies more than a run does
         return None
     words = "Since this batch was sampled, the policy has moved by a KL divergence of"
-    return step_size(words, evidence.policy_kl, host, host.rate.warm_up)
+    return step_size(words, evidence.policy_kl, too_far(), host, host.rate.warm_up)
 
 
 def _unsampled(case: Case) -> Cause | None:

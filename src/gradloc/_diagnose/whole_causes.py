@@ -34,11 +34,11 @@ def cause_of_whole(finding: Finding, evidence: Evidence, norm: float, host: Host
     ):
         first = min(finding.first_bad.values(), key=str, default=None)
         first_bad = None if first is None else (first.layer, first.direction)
-        return nonfinite_cause(evidence.not_finite, first_bad, evidence, host, droppable=False)
+        return nonfinite_cause(evidence.not_finite, first_bad, evidence, droppable=False)
     if finding.reason is not None:
         return _unattributed(finding.reason, host)
     if not math.isfinite(norm):
-        return nonfinite_cause(None, None, evidence, host, droppable=False)
+        return nonfinite_cause(None, None, evidence, droppable=False)
     if evidence.padding_signal > 0.5:
         return padding(f"{percent(evidence.padding_signal)} of the backward signal lies at masked input positions.")
     lies = where_it_lies(profile)
@@ -72,7 +72,9 @@ def _unattributed(reason: str, host: Host) -> Cause:
             "kernel, and check the nodes' error logs."
         )
         skip = Option(f"{text} Until then, skip such steps.", "on_spike", "skip")
-        return Cause(reason, "The same micro-batches, run again, do not give the spike.", (skip, Option(text)))
+        return Cause(
+            "not_reproducible", "The same micro-batches, run again, do not give the spike.", (skip, Option(text))
+        )
     sentence, option = {
         "not_replayable": (
             "A micro-batch, run again, is not the recorded pass: it has other tokens or other log-probs.",

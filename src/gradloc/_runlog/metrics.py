@@ -22,6 +22,11 @@ class Metric:
     columns: tuple[str, ...]
     parts: str = ""
 
+    @property
+    def own(self) -> bool:
+        """Whether only GradLoc measures it."""
+        return all(column.startswith("gradloc/") for column in self.columns)
+
 
 def _metric(name: str, words: str, *columns: str, parts: str = "") -> Metric:
     """A column that has the metric's own name is always understood."""
@@ -41,8 +46,18 @@ _TABLE = (
         "reward",
         *("gradloc/health/reward", "critic/score/mean", "critic/rewards/mean", "reward", "objective/scores"),
         *("(mean|avg|average|train|total)[_ ]rewards?", "rewards?[_/ ](mean|avg|total)", "rewards", "score"),
+        *("(rollout|episode)/(raw_)?reward([_/]mean)?", "reward/(overall|avg_raw_reward)", "env/all/reward/total"),
+        *("(mean|avg)_scores?", "scores", "(mean|avg)_(train|total|episode)_reward", "episode_reward", "reward_score"),
+        "(train[_ ])?(acc|accuracy|success_rate)",
     ),
-    _metric("reward_std", "deviation of the rewards", "gradloc/health/reward_std", "rewards?[_/ ]std", "std_reward"),
+    _metric(
+        "reward_std",
+        "deviation of the rewards",
+        "gradloc/health/reward_std",
+        "rewards?[_/ ]std",
+        "std_reward",
+        "(group_|rollout/)reward_std",
+    ),
     _metric("reward_min", "lowest reward", "critic/score/min", "critic/rewards/min", "min_reward", "reward/min"),
     _metric("reward_max", "highest reward", "critic/score/max", "critic/rewards/max", "max_reward", "reward/max"),
     Metric(
@@ -57,6 +72,8 @@ _TABLE = (
         *("gradloc/health/validation", r"val-core/(.+)/acc/mean@\d+", r"val-core/(.+)/mean@\d+"),
         *("val/test_score/(.+)", "test_score/(.+)", "val/test_score", "eval[_/]reward"),
         "(?:eval|val|validation|test)[_/ ](?:acc|accuracy|score|reward)",
+        "(?:eval|val|validation|test)[_/ ](?:(?:mean|avg)_reward|reward[_/](?:mean|score)|success_rate|pass@?1)",
+        *("(?:eval/)?eval_(.+)_pass1", "eval/(.+)_pass1", "eval[_/]objective/scores", "val/(.+)/test_score"),
         parts="several",
     ),
     _metric(
@@ -64,34 +81,48 @@ _TABLE = (
         "entropy",
         *("gradloc/health/entropy", "actor/entropy", "actor/entropy_loss", "entropy", "entropy/mean"),
         *("policy/entropy_avg", "(mean|avg|token|policy)_entropy", "entropy_(mean|avg)"),
+        *("policy/(policy_)?entropy", "optim/entropy", "(mean|avg)_token_entropy", "actor/entropy/mean"),
     ),
     _metric(
         "length",
         "response length",
         *("gradloc/health/response_length", "response_length/mean", "completions/mean_length", "completion_length"),
         "((mean|avg)_)?(response|completion)_len(gth)?(_mean|_avg)?",
+        "(rollout/)?((mean|avg|average)[_ ])?(resp|response|completion|gen|generation|output)[_ ]len(gths?)?(_mean)?",
+        *("(mean|avg)_len(gth)?", "length", "val/sequence_lengths", "env/all/ac_tokens_per_turn"),
     ),
     _metric("longest", "longest response", "response_length/max", "completions/max_length"),
     _metric(
         "truncated_share",
         "share of responses that reach the length limit",
         *("gradloc/health/truncated_share", "response_length/clip_ratio", "completions/clipped_ratio"),
-        "response_clip_ratio",
+        *("response_clip_ratio", "(rollout/)?truncat(ed|ion)(_rate|_ratio)?"),
     ),
-    _metric("grad_norm", "gradient norm", "gradloc/grad_norm", "actor/grad_norm", "grad(ient)?[_ ]?norm"),
+    _metric(
+        "grad_norm",
+        "gradient norm",
+        "gradloc/grad_norm",
+        "actor/grad_norm",
+        "grad(ient)?[_ ]?norm",
+        "(actor_|policy/(raw_)?)grad_norm",
+    ),
     _metric("loss", "loss", "actor/pg_loss", "loss", "(train|training|policy|pg)[_ ]loss"),
     _metric(
         "kl",
         "KL divergence from the reference",
-        *("actor/kl_loss", "actor/reward_kl_penalty", "critic/kl", "kl", "objective/kl", "kl_(loss|div|divergence)"),
+        *("actor/kl_loss", "actor/reward_kl_penalty", "critic/kl", "kl", "kl_(loss|div|divergence)"),
+        *("(mean|avg|ref)_kl", "kl[_/](mean|ref)", "kl divergence", "algorithm/kl"),
     ),
-    _metric("update_kl", "KL divergence from the old policy", "actor/ppo_kl", "ppo_kl", "policy/approxkl_avg"),
+    _metric(
+        "update_kl", "KL divergence from the old policy", "actor/ppo_kl", "ppo_kl", "policy/approxkl_avg", "approx_?kl"
+    ),
     _metric(
         "clip_share",
         "share of tokens whose ratio is clipped",
         *("actor/pg_clipfrac", "clip_ratio/region_mean", "clip_ratio", "clip_?frac(tion)?", "policy/clipfrac_avg"),
+        *("ppo_clip_ratio", "pg_clipfrac", "cispo_clip_ratio"),
     ),
-    _metric("learning_rate", "learning rate", "actor/lr", "lr"),
+    _metric("learning_rate", "learning rate", "actor/lr", "lr", "act(or)?_lr", "optim/lr", "learning rate"),
     _metric(
         "equal_reward_share",
         "share of prompts whose responses all have the same reward",
@@ -103,8 +134,14 @@ _TABLE = (
         "gap",
         "gap between the rollout's log-probs and the trainer's",
         *("gradloc/pipeline/gap", "sampling/sampling_logp_difference/mean"),
+        "train_rollout_logprob_abs_diff",
     ),
-    _metric("gap_kl", "KL divergence between the rollout and the trainer", "rollout_corr/k3_kl", "mismatch_k3_kl"),
+    _metric(
+        "gap_kl",
+        "KL divergence between the rollout and the trainer",
+        "rollout_corr(ection)?/k3_kl",
+        "(mismatch/)?mismatch_k3_kl",
+    ),
     _metric(
         "probability_gap",
         "gap between the rollout's probabilities and the trainer's",
@@ -122,7 +159,11 @@ _TABLE = (
     _own("precision_bits", "number of bits that the passes compute in", "pipeline/precision_bits"),
     _own("padding_signal", "share of the backward signal at masked positions", "pipeline/padding_signal"),
     _own("loudest_rank", "rank whose backward pass amplifies most", "pipeline/loudest_rank"),
-    _own("loudest_rank_gain", "amplification on that rank over the others'", "pipeline/loudest_rank_gain"),
+    _own(
+        "loudest_rank_gain",
+        "ratio of the backward pass between two or more data-parallel ranks",
+        "pipeline/loudest_rank_gain",
+    ),
     _own("filler_share", "share of tokens with a rollout log-prob of 0", "pipeline/filler_share"),
     _own("unsampled_share", "share of tokens too unlikely to have been sampled", "pipeline/unsampled_share"),
     _own("advantage_agreement", "correlation of advantage and reward", "pipeline/advantage_agreement"),
@@ -167,7 +208,7 @@ class Columns:
         for name in self._named:
             metric = METRICS.get(name.partition("/")[0])
             if metric is None or ("/" in name and not metric.parts) or (name == metric.name and metric.parts == "only"):
-                usual = (each for each in _TABLE if not each.columns[-1].startswith("gradloc/"))
+                usual = (each for each in _TABLE if not each.own)
                 names = ", ".join(each.name + "/NAME" * (each.parts == "only") for each in usual)
                 raise ValueError(f"There is no metric named {name!r}. The names are: {names}.")
 
@@ -175,11 +216,6 @@ class Columns:
         """The name of the metric that a column holds; None if it is not known."""
         meaning = self._meaning(column)
         return meaning[0].name if meaning else None
-
-    @property
-    def unknown(self) -> list[str]:
-        """The columns seen so far that hold no metric of the table."""
-        return [column for column, meaning in self._meanings.items() if meaning is None]
 
     @property
     def absent(self) -> list[str]:

@@ -6,8 +6,14 @@ from statistics import fmean
 
 from gradloc._measure.health import Health
 from gradloc._record import COUNTS, Alert, OptimizerStep, Profile
+from gradloc._text import printable
 
 _METRIC_FACETS = ("term", "advantage_sign", "data_source")
+
+
+def _in_a_name(label: str) -> str:
+    """Hosts print metric names as they are, so control characters are spelled out. MLflow refuses a backslash."""
+    return printable(label).replace("\\", "_")
 
 
 class BatchLog:
@@ -57,6 +63,6 @@ class BatchLog:
                 "largest_16_tokens": sum(shares[:16]),
             }
             for facet in _METRIC_FACETS:
-                main |= {f"{facet}/{each.label}": each.share for each in self.profile.facets.get(facet, [])}
+                main |= {f"{facet}/{_in_a_name(each.label)}": each.share for each in self.profile.facets.get(facet, [])}
             values |= {f"profile/{name}": share for name, share in main.items()}
         return {f"gradloc/{name}": value for name, value in values.items()} | self.measured

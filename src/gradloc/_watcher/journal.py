@@ -5,9 +5,11 @@ from collections.abc import Mapping
 
 from gradloc._diagnose.advice import Host
 from gradloc._diagnose.conclusion import sentence
+from gradloc._diagnose.judgement import ALARMS
 from gradloc._log import Log, logger
 from gradloc._record import FORMAT_VERSION, HealthLine, Setup
 from gradloc._storage import DumpFolder, now
+from gradloc._text import printable
 from gradloc._watcher.batch_log import BatchLog
 from gradloc._watcher.records import defined
 from gradloc._watcher.state import RunState
@@ -63,6 +65,6 @@ class Journal:
             line.warnings.append(alert)
         elif conclusion.state != self._last_state and self._writes:
             # Good news is no warning, but one that ends a warning must be seen where that was.
-            level = logging.INFO if self._last_state == "too_early" else logging.WARNING
-            logger.log(level, "GradLoc: step %d: %s", line.global_step, sentence(conclusion))
+            level = logging.WARNING if self._last_state in ALARMS else logging.INFO
+            logger.log(level, "GradLoc: step %d: %s", line.global_step, printable(sentence(conclusion)))
         self._last_state = conclusion.state

@@ -25,10 +25,17 @@ class VerlHost(Host):
         "kl_coefficient": f"{ACTOR}.kl_loss_coef",
         "temperature": measures.TEMPERATURE,
         "group_size": measures.GROUP_SIZE,
+        "entropy_coefficient": f"{ACTOR}.entropy_coeff",
         "last_step": f"{ACTOR}.optim.total_training_steps",
     }
     MEASURES = measures.PATCHED
     NEW_RATE_AFTER_RESUME = ""
+    HOW_TO_LOG = {
+        "validation": "set trainer.test_freq, and give explain the folder that also holds verl's own log",
+        "kl": f"verl logs it under {ACTOR}.use_kl_loss=True",
+        "gap": "set actor_rollout_ref.rollout.calculate_log_probs=True",
+    }
+    HOW_TO_WATCH = f"set ++{ACTOR}.grad_norm_threshold=auto"
 
     @classmethod
     def values_in(cls, config: Any, prefix: str = "") -> dict[str, Any]:
@@ -41,10 +48,6 @@ class VerlHost(Host):
             if value is None or isinstance(value, str | int | float):
                 found[key] = value
         return found
-
-    @property
-    def skips_nonfinite_steps(self) -> bool:
-        return self.config.get(measures.STRATEGY) != "megatron"
 
     def read_actor(self, actor_config: Any, rate: LearningRate) -> None:
         """What a worker knows by itself."""
@@ -64,7 +67,12 @@ class VerlHost(Host):
 
     def overrides(self, change: str, value: Any = None) -> list[str] | Obstacle | None:
         overrides = super().overrides(change, value)
-        if change == "learning_rate" and isinstance(overrides, list) and not self.settings.use_configured_lr:
+        if (
+            change == "learning_rate"
+            and isinstance(overrides, list)
+            and self.watched
+            and not self.settings.use_configured_lr
+        ):
             overrides.append(self.spell(self.own_key("use_configured_lr"), True))
         return overrides
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gradloc._diagnose.afresh import Diagnosis, diagnose
 from gradloc._record import HealthLine, OfOneStep, Record, RecordWithTexts, RowText
 from gradloc._runlog.attempts import ORDINARY, History, Rollback
 from gradloc._runlog.errors import Unusable
@@ -17,7 +18,7 @@ from gradloc._runlog.log import RunLog
 from gradloc._runlog.memory import within_limit
 from gradloc._runlog.stored import decode, read
 from gradloc._storage import ROWS_SUFFIX
-from gradloc._tools.report._interim import Diagnosis, diagnose, host_for
+from gradloc.hosts._known import host_for
 
 Update = tuple[int, int, int]
 """An optimizer step: its global step, epoch and mini-batch."""

@@ -1,0 +1,52 @@
+"""What the diagnosis reports beside the conclusion, as `explain --json` gives it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gradloc._record import State
+
+SymptomName = Literal[
+    "reward_fall",
+    "validation_fall",
+    "no_progress",
+    "entropy_rise",
+    "entropy_collapse",
+    "length_growth",
+    "length_collapse",
+    "truncation",
+    "norm_growth",
+    "kl_growth",
+    "gap_growth",
+    "zero_gradient",
+    "nonfinite",
+]
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """A measured change: the series `metric` went from `before` to `after`, from a step on."""
+
+    name: SymptomName
+    since_step: int
+    until_step: int | None  # None while it lasts
+    before: float | None
+    after: float | None
+    text: str
+    metric: str
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A change of the conclusion, as it was given at that step."""
+
+    step: int
+    state: State
+    cause: str | None
+
+
+@dataclass(frozen=True)
+class NotChecked:
+    """A symptom or a cause for which the log lacks the evidence, and what would supply it."""
+
+    name: str
+    needs: str

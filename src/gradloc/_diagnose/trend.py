@@ -1,0 +1,182 @@
+"""The one test for a change of level, which every symptom and the judgement of progress use.
+
+A series is averaged over windows of 3, 6, 12, ... values. Each mean has a margin of error, from the series' own noise.
+The level has changed when a window that has just ended lies apart from an earlier one by more than both margins. Short
+windows find a collapse at once, and long ones a slow drift.
+
+For each size of window only the first, the latest, the highest and the lowest are kept. So the cost of a value and the
+state do not grow with the run.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gradloc._diagnose.noise import Noise
+
+SHORTEST = 3
+"""The values in the shortest window, and the blocks in any window. One or two odd batches are no change of level."""
+_SIZES = 8  # so the longest window has 384 values, and its margin is under any change that matters
+# Successive batches often share their luck, as where the data is sorted. Means then wander more than single values
+# suggest. So the noise is measured on single values, and on the means of 4 and of 16.
+_NOISE_RANKS = (0, 2, 4)
+# These three are set so that pure noise alarms in well under 1 run of 20, as tests/health/test_properties.py checks.
+_CAUTION = 0.8  # standard errors that are added to each margin, since the noise is itself only estimated
+_SKEW = 1.0  # that margins allow for. Rewards near the end of their range have a long tail on one side
+_FEW_VALUES = 12  # a noise that was estimated from n values counts 1 + this / n times, much as in Student's t
+_LASTING = 32  # an earlier level counts only if the run kept it for at least 1 / this of its length
+_CHOICE_ERRORS = 2  # the highest window is that whose mean is highest after this many standard errors are taken off
+
+
+class Window(NamedTuple):
+    """Successive values of a series.
+
+    Attributes:
+        noise: the deviation of one value. It is at least that within the window, so an outlier widens the margin of
+            its window as much as it moves the mean.
+    """
+
+    start: int
+    end: int
+    size: int
+    mean: float
+    noise: float
+
+
+class Trend:
+    """The windows of one series.
+
+    Attributes:
+        fresh: the windows that the last value completed, the shortest first.
+        first, latest, highest, lowest: one window of each size that the series has filled.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.fresh: list[Window] = []
+        self.first: list[Window] = []
+        self.latest: list[Window] = []
+        self.highest: list[Window] = []
+        self.lowest: list[Window] = []
+        self._noises = {rank: Noise() for rank in _NOISE_RANKS}
+        self._blocks: list[list[Sequence[Any]]] = [[] for _ in range(_SIZES)]  # each: first step, mean, variance
+
+    @property
+    def noise(self) -> float:
+        """The deviation of one value."""
+        return self._noises[0].deviation
+
+    def add(self, step: int, value: float) -> None:
+        self.count += 1
+        self.fresh = []
+        block: Sequence[Any] = (step, value, 0.0)
+        for rank, blocks in enumerate(self._blocks):
+            blocks.append(block)
+            if rank in self._noises:
+                self._noises[rank].add(block[1])
+            if len(blocks) == SHORTEST:
+                self._close_window(rank, step)
+            if self.count % (2 << rank):
+                break
+            (start, one, within_one), (_, other, within_other) = blocks
+            block = (start, (one + other) / 2, (within_one + within_other) / 2 + (one - other) ** 2 / 4)
+
+    def _close_window(self, rank: int, step: int) -> None:
+        blocks, size = self._blocks[rank], SHORTEST << rank
+        (start, a, within_a), (_, b, within_b), (_, c, within_c) = blocks
+        del blocks[0]
+        mean = (a + b + c) / SHORTEST
+        squares = within_a + within_b + within_c + (a - mean) ** 2 + (b - mean) ** 2 + (c - mean) ** 2
+        noise = math.sqrt(squares * (1 << rank) / (size - 1))
+        for each, measured in self._noises.items():
+            if each <= rank + 2:
+                noise = max(noise, measured.deviation * math.sqrt(min(1 << each, size)))
+        window = Window(start, step, size, mean, noise)
+        self.fresh.append(window)
+        if rank == len(self.first):
+            for kept in (self.first, self.latest, self.highest, self.lowest):
+                kept.append(window)
+            return
+        self.latest[rank] = window
+        high, low, errors = self.highest[rank], self.lowest[rank], _CHOICE_ERRORS / math.sqrt(size)
+        if mean - high.mean >= errors * (noise - high.noise):
+            self.highest[rank] = window
+        if low.mean - mean >= errors * (noise - low.noise):
+            self.lowest[rank] = window
+
+    def margin(self, window: Window, noise: float = 0) -> float:
+        """How far the true level may be from a window's mean.
+
+        The highest of n means of pure noise lies about sqrt(2 log n) standard errors up, and a run has many windows.
+        """
+        square = 2 * math.log(math.e * self.count / window.size)
+        errors = math.sqrt(square) + _CAUTION
+        errors += _SKEW * (square - 1) / (6 * math.sqrt(window.size))  # by Cornish and Fisher
+        return errors * self._error(max(noise, window.noise), window.size)
+
+    def _error(self, noise: float, size: float) -> float:
+        return noise * (1 + _FEW_VALUES / self.count) / math.sqrt(size)
+
+    def left_behind(self, now: Window, sign: int, least: float) -> Window | None:
+        """The earlier window that `now` is most surely above, or below for a `sign` of -1, and by at least `least`."""
+        found, most = None, 0.0
+        for earlier in self.lowest if sign > 0 else self.highest:
+            change = sign * (now.mean - earlier.mean)
+            if change >= least and earlier.end < now.start and earlier.size * _LASTING >= min(self.count, _LONGEST):
+                # If nothing had changed, both would have the same noise. One of them may just not have shown it.
+                excess = change - self.margin(earlier, now.noise) - self.margin(now, earlier.noise)
+                if excess > most:
+                    found, most = earlier, excess
+        return None if found and now.size == SHORTEST and self._has_been(now.mean, sign) else found
+
+    def _has_been(self, level: float, sign: int) -> bool:
+        """Whether single values went that far a while ago. Three such in a row can then be chance."""
+        return any(sign * (value - level) >= 0 for value in self._noises[0].values[:-_FEW_VALUES])
+
+    def gains(self, first_value: float | None = None) -> Iterator[tuple[Window, Window, float]]:
+        """The start against the present, each over long windows: both, and the standard error of their difference.
+
+        Neither was picked for being high or low, so this needs no allowance for a run's many windows.
+
+        Args:
+            first_value: lets this value alone stand for the start too, for a series that has few of them.
+        """
+        starts = self.first[-_LONG_SIZES - 1 :]
+        if first_value is not None and starts:
+            step = starts[0].start
+            starts.append(Window(step, step, 1, first_value, self.latest[0].noise))
+        for start in starts:
+            for now in self.latest[-_LONG_SIZES:]:
+                if start.end < now.start:
+                    size = 1 / (1 / start.size + 1 / now.size)
+                    pooled = (start.size * start.noise**2 + now.size * now.noise**2) / (start.size + now.size)
+                    yield start, now, self._error(math.sqrt(pooled), size)
+
+    def level(self, since: float = -math.inf) -> float:
+        """The present level: the mean of the longest window from `since` on that no shorter one contradicts."""
+        level, low, high = self._noises[0].values[-1], -math.inf, math.inf
+        for window in self.latest:
+            margin = _CHOICE_ERRORS * self.latest[0].noise / math.sqrt(window.size)
+            low, high = max(low, window.mean - margin), min(high, window.mean + margin)
+            if window.start < since or low > high:
+                break
+            level = window.mean
+        return level
+
+    def state_dict(self) -> dict[str, Any]:
+        windows = {name: [list(each) for each in getattr(self, name)] for name in _KEPT_WINDOWS}
+        blocks = [[list(each) for each in blocks] for blocks in self._blocks]
+        noises = [each.state() for each in self._noises.values()]
+        return {"count": self.count, "noises": noises, "blocks": blocks, **windows}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.count = state["count"]
+        self._noises = {rank: Noise(*each) for rank, each in zip(_NOISE_RANKS, state["noises"], strict=True)}
+        self._blocks = [list(blocks) for blocks in state["blocks"]]
+        for name in _KEPT_WINDOWS:
+            setattr(self, name, [Window(*each) for each in state[name]])
+
+
+_KEPT_WINDOWS = ("fresh", "first", "latest", "highest", "lowest")
+_LONGEST = SHORTEST << (_SIZES - 1)
+_LONG_SIZES = 3  # progress is judged on this many of the longest sizes, since a short window would add only chance
