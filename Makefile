@@ -126,6 +126,9 @@ bench: $(call ready,$(VENV))
 ifeq ($(PART),moe)
 study: $(call ready,$(VENV))
 	$(BIN)/python -m benchmarks.moe
+else ifeq ($(PART),)
+study: $(call ready,$(VENV))
+	$(BIN)/python -m benchmarks.study.replay
 else
 study: $(call ready,$(VENV)) $(HOSTS_VENV)/.installed
 	$(BIN)/python -m benchmarks.study $(addprefix --part ,$(PART)) >/dev/null
