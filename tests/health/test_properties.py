@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from dataclasses import asdict
 from pathlib import Path
 from typing import get_args
 
@@ -13,14 +14,18 @@ from support.toy import Toy
 from gradloc import Settings
 from gradloc._cli import main
 from gradloc._diagnose.advice import Host
+from gradloc._diagnose.afresh import diagnose
 from gradloc._diagnose.cause import CauseName
 from gradloc._diagnose.conclusion import RunDiagnosis
 from gradloc._diagnose.findings import SymptomName
 from gradloc._diagnose.onset import onset
 from gradloc._diagnose.symptoms import SYMPTOMS
 from gradloc._diagnose.trend import Trend
-from gradloc._runlog.log import Row
+from gradloc._record import HealthLine
+from gradloc._runlog.log import Row, RunLog
+from gradloc._runlog.metrics import METRICS
 from gradloc._storage import encode
+from gradloc.hosts._known import host_for
 
 ROOT = Path(__file__).parents[2]
 
@@ -93,6 +98,19 @@ def test_scaling_or_shifting_the_rewards_leaves_the_symptoms_and_alarms(scale, s
 def test_pure_noise_alarms_in_at_most_one_run_of_twenty(kind):
     runs = [diagnosed(NOISES[kind](random.Random(seed), 1000)) for seed in range(100, 120)]
     assert sum(bool(alarms(each)) for each in runs) <= 1
+
+
+def test_any_numbers_get_a_conclusion_that_can_be_written_as_json():
+    odd = [0.0, -1.0, 1.0, 1e-300, 1e300, -1e300, math.nan, math.inf, 0.5]
+    for seed in range(60):
+        draw, rows, step = random.Random(seed), [], 0
+        levels = {name: draw.choice(odd) for name in METRICS if name != "reward_part" and draw.random() < 0.6}
+        for _ in range(draw.choice([1, 4, 80, 80])):
+            step += draw.choice([0, 1, 1, 10])
+            levels = {name: draw.choice(odd) if draw.random() < 0.05 else level for name, level in levels.items()}
+            line = HealthLine(format_version=1, global_step=step) if seed % 2 else None
+            rows.append(Row(step, {name: each for name, each in levels.items() if draw.random() < 0.9}, line))
+        json.dumps(asdict(diagnose(RunLog(rows=rows, host="verl"), host_for)), allow_nan=False)
 
 
 def test_the_state_does_not_grow_with_the_run():

@@ -23,7 +23,7 @@ EQUAL_REWARDS, ZERO_NORM, OVERFLOWS = "equal_rewards", "zero_norm", "overflows"
 
 _BREAKS = ("loss", "reward", "entropy")  # a NaN here is never routine, unlike one in the norm under float16
 _BEYOND = 5  # a standing difference swings from step to step by less than this factor
-_MOSTLY = 0.75  # a run that loses more of its updates than this is not training
+_MOSTLY = 0.75  # of the updates, or of the prompts: with more of them lost or equal, little is left to train on
 
 
 def take_in(run: Run, row: Row) -> None:
@@ -39,7 +39,8 @@ def take_in(run: Run, row: Row) -> None:
     run.advance(row.step, values)
     if equal is not None:
         run.streak(EQUAL_REWARDS).add(row.step, holds=equal)
-    if norm is not None and not equal:
+    # A row may have the last step's norm beside the mean share of several steps.
+    if norm is not None and not equal and not values.get("equal_reward_share", 0) > _MOSTLY:
         run.streak(ZERO_NORM).add(row.step, holds=norm == 0)
     if steps:
         _own_updates(run, steps)

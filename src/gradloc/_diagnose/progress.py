@@ -10,7 +10,9 @@ from gradloc._diagnose.trend import SHORTEST
 COLD_START = 30
 """The steps that a run is given to show progress, or to find its first differing rewards."""
 _LEAST_FALL = 0.4  # of the deviation of single rewards: an accuracy going from 60% to 40%, 95% to 82%, or 8% to 0
-_LEAST_GAIN = 0.1  # the same for progress. A long run can show a gain that is too small to be of use
+_LEAST_LOSS = 0.1  # of a validation score. Those of healthy real runs wander by up to half of this
+_UNDONE = 1 / 3  # of what a run had gained. After a large gain, a small loss is no failure
+_LEAST_GAIN = 0.1  # of that deviation. A long run can show a gain that is too small to be of use
 _SHOWN, _STANDS = 3.0, 2.0  # the standard errors that show progress, and those under which it is in doubt again
 _ROUNDING = 1e-6  # the part of their size by which means of equal float32 rewards can differ
 _MOST_PROMPTS = 256  # few batches have more, so single rewards deviate by at most its root times a batch's mean
@@ -79,10 +81,10 @@ def old_enough(run: Run, values: int) -> bool:
 
 
 def least_fall(run: Run, metric: str, before: float) -> float:
-    """A smaller fall is a wobble, however sure it is. It has to undo a third of what the run had gained, too."""
-    undone = (before - run.series[metric].at_first) / 3
+    """A smaller fall is a wobble, however sure it is."""
+    undone = (before - run.series[metric].at_first) * _UNDONE
     if metric != "reward":  # its single scores are not logged, so it is held against its own size
-        return max(undone, _LEAST_GAIN * abs(before), _ROUNDING)
+        return max(undone, _LEAST_LOSS * abs(before), _ROUNDING)
     # As in Cohen's d, the deviation is pooled from before and now. Single rewards deviate more than a batch's mean.
     pooled = math.hypot(run.totals.get("deviation", 0), _deviation(run)) / math.sqrt(2)
     return max(undone, _LEAST_FALL * (pooled or 2 * run.curves[metric].trend.noise), _ROUNDING * abs(before))

@@ -109,7 +109,7 @@ class Shift:
         else:
             since = onset(points, *levels)
         # An alarm quotes the level just before its onset, since the one that it left may be far back, or lucky.
-        last = [(level, count) for step, level, count in points if step < since][-PATIENCE:]
+        last = [(level, count) for step, level, count in points if step < since][-PATIENCE:] or [(levels[0], 1)]
         before = sum(level * count for level, count in last) / sum(count for _, count in last)
         if episode.matters and (before - levels[0]) / (levels[1] - levels[0]) < 1 - _LEFT:
             episode = replace(episode, before=curve.plain(before))

@@ -261,8 +261,11 @@ TRUNCATION = SymptomRule(
 
 
 def _new_level(run: Run, before: float, after: float) -> bool:
-    """A norm that sank as the policy grew sure, and has come back, has not grown."""
-    return after > 2 * run[NORM].at_first
+    """A norm that sank as the policy grew sure, and has come back, has not grown.
+
+    Nor can a run's first few norms be its level: with small batches, the norm jumps between levels far apart.
+    """
+    return len(run[NORM].values) >= 2 * PATIENCE and after > 2 * run[NORM].at_first
 
 
 NORM_GROWTH = SymptomRule(

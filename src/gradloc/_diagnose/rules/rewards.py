@@ -72,7 +72,8 @@ def no_signal(run: Run) -> Found:
             streak.length < progress.COLD_START
             or not streak.unusual
             or streak.tried
-            and rewards.level() > rewards.at_first
+            and rewards.first
+            and rewards.level() > fmean(rewards.first)
         ):
             return None
     sentence = (
