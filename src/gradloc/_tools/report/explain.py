@@ -36,6 +36,7 @@ def conclusion_of(run: Run) -> Conclusion:
 
 def _as_json(run: Run) -> dict[str, Any]:
     found = asdict(run.diagnosis)
+    del found["ending"]  # The explanation has it.
     return {
         **found.pop("conclusion"),
         "resume": asdict(way_back(run).advice),

@@ -17,21 +17,21 @@ class Story:
 
     Attributes:
         lead: for a run that is not in trouble, why not.
-        events: each symptom's steps and its sentence, in the order of onset.
+        events: each symptom's sentence, in the order of onset, and then how the run ended.
         cause: for a run in trouble, the evidence for its cause.
     """
 
     lead: str
-    events: list[tuple[str, str]]
+    events: list[str]
     cause: str
 
 
 def story(run: Run) -> Story:
-    conclusion, symptoms = run.diagnosis.conclusion, run.diagnosis.symptoms
-    rest = conclusion.explanation
-    for symptom in symptoms:
-        rest = " ".join(part.strip() for part in rest.split(symptom.text)).strip()
-    events = [(_span(each.since_step, each.until_step), each.text) for each in symptoms]
+    found = run.diagnosis
+    conclusion, rest = found.conclusion, found.conclusion.explanation
+    events = [each.text for each in found.symptoms] + found.ending
+    for event in events:
+        rest = " ".join(part.strip() for part in rest.split(event)).strip()
     return Story("", events, rest or "The log does not show it.") if conclusion.cause else Story(rest, events, "")
 
 
@@ -64,10 +64,6 @@ def reading(run: Run, *, whole: bool) -> list[str]:
         each = " `gradloc show --all` lists each." if len(listed) < len(unknown) else ""
         said.append(f"If one holds a metric, name it, as in --metric reward=COLUMN.{each}")
     return said
-
-
-def _span(since: int, until: int | None) -> str:
-    return f"step {since} on" if until is None else words.steps(since, until)
 
 
 def _folded(columns: list[str]) -> list[str]:

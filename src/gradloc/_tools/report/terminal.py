@@ -44,6 +44,13 @@ def pairs(rows: Iterable[tuple[str, str | Text]]) -> Table:
     return grid
 
 
+def bullets(texts: Iterable[str]) -> Table:
+    grid = Table.grid(Column(style="dim"), Column(overflow="fold"), padding=(0, 1))
+    for text in texts:
+        grid.add_row("-", plain(text))
+    return grid
+
+
 def section(console: Console, title: str, *body: RenderableType) -> None:
     console.print()
     console.print(plain(title, "bold"))

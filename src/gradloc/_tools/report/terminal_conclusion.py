@@ -54,7 +54,7 @@ def _print_conclusion(console: Console, run: Run) -> None:
     if told.lead:
         console.print(plain(told.lead))
     if told.events:
-        terminal.section(console, "What happened", terminal.pairs(told.events))
+        terminal.section(console, "What happened", terminal.bullets(told.events))
     if told.cause:
         terminal.section(console, f"Cause: {conclusion.cause}", plain(told.cause))
     if conclusion.advice.text or conclusion.advice.overrides:
@@ -75,6 +75,6 @@ def _print_overrides(console: Console, advice: Advice) -> None:
 
 def _print_basis(console: Console, run: Run, *, whole: bool) -> None:
     if missing := overview.not_checked(run):
-        terminal.section(console, "Not checked", terminal.lines(missing))
+        terminal.section(console, "Not checked", terminal.bullets(missing))
     if said := overview.reading(run, whole=whole):
         terminal.section(console, "What was read", terminal.lines(said, "dim"))
