@@ -8,7 +8,7 @@ from gradloc._tools.report import words
 from gradloc._tools.report.run import Run
 
 _MOST_ROLLBACKS = _MOST_FILES = 3
-_LARGEST_FAMILY = 3  # of unknown columns with one prefix that are still listed one by one
+_LONGEST_LIST = 4  # of checks with one need, or of unknown columns with one prefix. A longer one is only counted.
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Story:
     """A diagnosis in the order of reading. No sentence comes twice.
 
     Attributes:
-        lead: for a run that is not in trouble, why not.
+        lead: for a run that is not in trouble, the whole explanation.
         events: each symptom's sentence, in the order of onset, and then how the run ended.
         cause: for a run in trouble, the evidence for its cause.
     """
@@ -30,9 +30,11 @@ def story(run: Run) -> Story:
     found = run.diagnosis
     conclusion, rest = found.conclusion, found.conclusion.explanation
     events = [each.text for each in found.symptoms] + found.ending
+    if conclusion.cause is None:
+        return Story(rest, [event for event in events if event not in rest], "")
     for event in events:
         rest = " ".join(part.strip() for part in rest.split(event)).strip()
-    return Story("", events, rest or "The log does not show it.") if conclusion.cause else Story(rest, events, "")
+    return Story("", events, rest or "The log does not show it.")
 
 
 def last_good_step(conclusion: Conclusion) -> str:
@@ -41,12 +43,20 @@ def last_good_step(conclusion: Conclusion) -> str:
     return f"The last good step is {conclusion.last_good_step}."
 
 
-def not_checked(run: Run) -> list[str]:
-    """One line for each thing that the log lacks, with the checks that need it."""
+def not_checked(run: Run, *, whole: bool) -> list[str]:
+    """What the log lacks, each with the checks that need it. Unless `whole`, long lists are folded."""
     needing = defaultdict(list)
     for each in run.diagnosis.not_checked:
         needing[each.needs].append(each.name)
-    return [f"{', '.join(names)}: needs {needs.rstrip('.')}." for needs, names in needing.items()]
+    said, unlogged = [], []
+    for needs, names in needing.items():
+        what, _, how = needs.rstrip(".").partition(": ")
+        checks = ", ".join(names) if whole or len(names) <= _LONGEST_LIST else f"{len(names)} checks"
+        if "--metric" in how:  # That is said once, with the columns that it could name.
+            unlogged.append(f"{what} ({checks})")
+        else:
+            said.append(f"Needs {what} ({checks})" + (f": {how}." if how else "."))
+    return [f"Not in the log: {'; '.join(unlogged)}."] * bool(unlogged) + said
 
 
 def reading(run: Run, *, whole: bool) -> list[str]:
@@ -73,7 +83,7 @@ def _folded(columns: list[str]) -> list[str]:
     return [
         entry
         for prefix, names in families.items()
-        for entry in (names if len(names) <= _LARGEST_FAMILY else [f"{prefix}/* ({len(names):,})"])
+        for entry in (names if len(names) <= _LONGEST_LIST else [f"{prefix}/* ({len(names):,})"])
     ]
 
 

@@ -74,7 +74,7 @@ def _print_overrides(console: Console, advice: Advice) -> None:
 
 
 def _print_basis(console: Console, run: Run, *, whole: bool) -> None:
-    if missing := overview.not_checked(run):
+    if missing := overview.not_checked(run, whole=whole):
         terminal.section(console, "Not checked", terminal.bullets(missing))
     if said := overview.reading(run, whole=whole):
         terminal.section(console, "What was read", terminal.lines(said, "dim"))
