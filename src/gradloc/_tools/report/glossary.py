@@ -84,23 +84,23 @@ flatters the update. In a large batch, metrics by prompt use a sample of some do
 _ROWS = {"held_out": "rows not yet trained on", "in_sample": "rows just trained on"}
 
 EVIDENCE = {
-    "step_size": "update/policy_shift",  # With one update on a batch it has no value, and the estimate comes next.
-    "no_signal": "health/zero_variance_share",
-    "advantage_mismatch": "pipeline/advantage_agreement",
-    "temperature_mismatch": "pipeline/gap_bend",
-    "truncated_sampling": "pipeline/gap_one_sided",
-    "misaligned_log_probs": "pipeline/gap_when_shifted",
-    "stale_rollout": "pipeline/gap",
-    "engine_mismatch": "pipeline/gap",
-    "routing_mismatch": "routing/differing_share",
-    "unsampled_tokens": "pipeline/unsampled_share",
-    "pass_mismatch": "pipeline/pass_gap",
-    "padding": "pipeline/padding_signal",
-    "one_rank": "pipeline/loudest_rank_gain",
-    "entropy_bonus": "health/entropy_coefficient",
-    "nonfinite": "nonfinite",
+    "step_size": ("policy_shift", "estimated_kl", "update_kl"),
+    "no_signal": ("equal_reward_share",),
+    "advantage_mismatch": ("advantage_agreement",),
+    "temperature_mismatch": ("gap_bend",),
+    "truncated_sampling": ("gap_one_sided",),
+    "misaligned_log_probs": ("gap_when_shifted",),
+    "stale_rollout": ("gap",),
+    "engine_mismatch": ("gap", "gap_kl", "probability_gap"),
+    "routing_mismatch": ("differing_routes",),
+    "unsampled_tokens": ("unsampled_share",),
+    "pass_mismatch": ("pass_gap",),
+    "padding": ("padding_signal",),
+    "one_rank": ("loudest_rank_gain",),
+    "entropy_bonus": ("entropy_coefficient",),
+    "nonfinite": ("gradloc/nonfinite",),
 }
-"""For a run's cause, the metric in which it shows."""
+"""For a run's cause, the metrics in which it shows, the best first."""
 
 FACETS = {
     "term": ("Loss term", "the part of the loss that the gradient comes from"),

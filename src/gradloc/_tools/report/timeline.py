@@ -70,7 +70,7 @@ def timeline(run: Run, name: str) -> dict[str, Any]:
         "checkpoint": checkpoint.step if checkpoint else None,
         "symptoms": [
             {"metric": words.safe(each.metric), "since": each.since_step, "until": each.until_step}
-            | {"name": label(f"{words.name(each.name)}, from step {each.since_step}")}
+            | {"name": label(f"{each.name} from step {each.since_step}")}
             for each in run.diagnosis.symptoms
         ],
         "warnings": [{"x": each.steps[0], "text": label(f"Step {each.steps[0]}", each.first)} for each in run.warnings],
@@ -102,11 +102,13 @@ def spike_marks(run: Run) -> dict[str, Any]:
 
 def metric_names(keys: Iterable[str], cause: str | None) -> dict[str, tuple[str, str]]:
     """The plain name and meaning of each metric. The one that shows `cause` comes first."""
-    groups = (glossary.EVIDENCE.get(cause or "", "update/"), "update/", "health/", "discrepancy/", "pipeline/", "")
+    evidence = glossary.EVIDENCE.get(cause or "", ())
+    groups = ("update/", "health/", "discrepancy/", "pipeline/")
 
-    def place(key: str) -> tuple[list[bool], bool, str]:
+    def place(key: str) -> tuple[list[bool], list[bool], str]:
         short = glossary.own_key(key).removeprefix("gradloc/")
-        return [not short.startswith(group) for group in groups], short != groups[0], glossary.metric(key)[0]
+        in_group = [not short.startswith(group) for group in groups]
+        return [key != each for each in evidence], in_group, glossary.metric(key)[0]
 
     return {key: glossary.metric(key) for key in sorted(keys, key=place)}
 

@@ -4,6 +4,7 @@
 const charts = (() => {
   const NORM = "grad_norm";
   const [NORM_HEIGHT, SMALL_MARKER, FAR_ABOVE] = [170, 5, 30];
+  const [MOST_NAMED, REACH, NOISY] = [3, 10, 0.1]; // symptoms of a panel; points on each side of a mean; a part of the range
   const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
   const column = (points, key) => points.map((point) => point[key]);
   const extent = (values) => [values.reduce((a, b) => Math.min(a, b), Infinity), values.reduce((a, b) => Math.max(a, b), -Infinity)];
@@ -114,9 +115,11 @@ const charts = (() => {
       if (!curve) return [];
       const color = colour(`run${index % 6}`);
       const bad = curve.bad.map((x) => ({ x, y: scale.top, text: `step ${x}: not finite` }));
+      const mean = makeScale === logScale ? null : runningMean(curve);
       return [
         line("abandoned attempt", curve.abandoned, scale, { color: colour("faint"), dash: "dot" }, yaxis),
-        { ...line(run.runs[index].name, curve, scale, { color }, yaxis), ...(several ? {} : { showlegend: false }) },
+        { ...line(run.runs[index].name, curve, scale, { color }, yaxis), opacity: mean ? 0.3 : 1, ...(several ? {} : { showlegend: false }) },
+        ...(mean ? [line(`mean of ${2 * REACH + 1} points`, mean, scale, { color, width: 2 }, yaxis)] : []),
         markers("not finite", bad, { symbol: "x-thin", size: 6, line: { width: 1.5, color } }, { yaxis }),
       ];
     });
@@ -180,19 +183,26 @@ const charts = (() => {
     return { scale, traces };
   }
 
-  // Each symptom of one metric: a shaded stretch of its panel, and its name above the onset.
-  function symptoms(run, key, yaxis, [left, right]) {
+  // Each symptom of one metric: a line at its onset, a shaded stretch of its panel, and its name above the panel.
+  function symptoms(run, key, yaxis, lastStep) {
     const own = run.runs.flatMap((each, index) => each.symptoms.filter(({ metric }) => metric === key).map((one) => ({ ...one, index })));
     const shade = (index) => colour(run.runs.length > 1 ? `run${index % 6}` : "spike");
-    const shapes = own.map(({ since, until, index }) => ({
-      type: "rect", x0: since, x1: until ?? right, yref: `${yaxis} domain`, y0: 0, y1: 1, layer: "below",
-      fillcolor: shade(index), opacity: 0.12, line: { width: 0 },
-    }));
-    const annotations = own.map(({ since, name, index }, place) => ({
-      text: name, x: since, xanchor: since - left > 0.75 * (right - left) ? "right" : "left", yref: `${yaxis} domain`, y: 1,
-      yanchor: "top", yshift: -14 * place, showarrow: false, font: { color: shade(index) }, bgcolor: `${colour("card")}cc`,
-    }));
-    return { shapes, annotations };
+    const inPanel = { yref: `${yaxis} domain`, y0: 0, y1: 1, layer: "below" };
+    const shapes = own.flatMap(({ since, until, index }) => [
+      { ...inPanel, type: "rect", x0: since, x1: until ?? lastStep, fillcolor: shade(index), opacity: 0.08, line: { width: 0 } },
+      { ...inPanel, type: "line", x0: since, x1: since, line: { color: shade(index), width: 1.5, dash: "dot" } },
+    ]);
+    const names = own.slice(0, MOST_NAMED).map(({ name, index }) => `<span style="color:${shade(index)}">${name}</span>`);
+    return { shapes, text: [...names, ...(own.length > MOST_NAMED ? ["…"] : [])].join(" · ") };
+  }
+
+  // A curve that jumps by much of its range at every step hides its level, so its running mean is drawn over it.
+  function runningMean({ x, y, thinned }) {
+    const [low, high] = extent(known(y));
+    const jumps = y.slice(1).reduce((sum, value, index) => sum + Math.abs(value - y[index]), 0);
+    if (thinned || y.length < 6 * REACH || y.includes(null) || jumps / y.length <= NOISY * (high - low)) return null;
+    const around = (index) => y.slice(Math.max(index - REACH, 0), index + REACH + 1);
+    return { x, y: y.map((_, index) => Number((around(index).reduce((a, b) => a + b) / around(index).length).toPrecision(3))) };
   }
 
   // The main metrics and those of the symptoms, one above the other on one axis of steps. The lowest has the axis `y`.
@@ -209,10 +219,10 @@ const charts = (() => {
       const domain = [Math.max(1 - (above + heights[index]) / total, 0), 1 - (above + 24) / total];
       above += heights[index];
       layout[`yaxis${number}`] = { ...own.scale.axis, domain };
-      const marked = symptoms(run, key, `y${number}`, layout.xaxis.range);
+      const marked = symptoms(run, key, `y${number}`, layout.xaxis.range[1]);
       layout.shapes.push(...marked.shapes);
-      layout.annotations.push(...marked.annotations, {
-        text: `<b>${name}</b>`, xref: "paper", yref: "paper", x: 0, y: domain[1], xanchor: "left", yanchor: "bottom",
+      layout.annotations.push({
+        text: `<b>${name}</b>${marked.text && `   ${marked.text}`}`, xref: "paper", yref: "paper", x: 0, y: domain[1], xanchor: "left", yanchor: "bottom",
         showarrow: false, font: { color: colour("ink") },
       });
       return own.traces;
