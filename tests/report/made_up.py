@@ -153,22 +153,19 @@ def profile_file(step, rare=0.2):
 
 
 def dying_run(folder, steps=60):
-    """Healthy up to step 29. Then rare tokens take over and the reward falls. From step 50 the norm is mostly zero."""
+    """Healthy up to step 29. Then rare tokens take over and all falls at once. From step 50 the norm is mostly zero."""
     health = []
     for step in range(1, steps + 1):
         line, noise, decline = health_line(step, [0] * (step in (12, 33, 36))), random.Random(step), max(step - 29, 0)
         for each in line["steps"] if step >= 50 else ():
             each["grad_norm"] = {55: 0.5, 58: "nan"}.get(step, 0.0)
         line["metrics"] |= {
-            "gradloc/health/reward": max(min(step, 30) / 40 - decline / 25 + noise.gauss(0, 0.02), 0),
-            "gradloc/health/entropy": 1.2 * 0.85**decline + noise.gauss(0, 0.01),
-            "gradloc/health/response_length": 200 + 9 * decline + noise.gauss(0, 5),
+            "gradloc/health/reward": 0.05 if decline else min(step, 15) / 20 + noise.gauss(0, 0.02),
+            "gradloc/health/entropy": 0.01 if decline else noise.gauss(1.2, 0.01),
+            "gradloc/health/response_length": noise.gauss(200, 5),
             "gradloc/grad_norm": line["steps"][0]["grad_norm"],
         }
-        line["conclusion"] = {"state": "healthy", "explanation": "Nothing is wrong."}
-        if decline > 2:
-            line["conclusion"] = {"state": "failed", "cause": "engine_mismatch", "since_step": 30, "last_good_step": 29}
-            line["conclusion"] |= {"explanation": "The reward fell as the engine drifted.", "advice": ADVICE}
+        line["conclusion"] = {"state": "healthy", "explanation": "Training's own rules saw nothing."}
         if step in (32, 34, 38, 46):
             line["warnings"] = [{"rule": "engine_mismatch", "message": f"The gap has grown {step - 30} times."}]
         health.append(line)

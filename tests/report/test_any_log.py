@@ -3,6 +3,8 @@
 import csv
 import json
 import random
+import subprocess
+import sys
 
 import pytest
 from report.made_up import health_line, write_run
@@ -124,3 +126,32 @@ def test_a_trainers_log_exports_its_metrics_and_is_never_overwritten(table, tmp_
     assert main(["export", table, "--table", "metrics", "--metric", "reward=points", "--output", "out.csv"]) == 0
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text(encoding="utf-8-sig").splitlines()))
     assert (len(rows), rows[6]) == (40, {"global_step": "7", "entropy": "0.5", "reward": "0.07"})
+
+
+@pytest.mark.parametrize("given", [".", "checkpoint-60", "checkpoint-60/trainer_state.json"])
+def test_a_trainers_folder_gets_its_last_good_checkpoint(tmp_path, capsys, given):
+    run = {step: {"reward": (0.8 if step < 30 else 0.1) + step % 3 / 100} for step in range(1, 61)}
+    for saved in (20, 40, 60):
+        write_trainers(tmp_path, dict(list(run.items())[:saved]))
+    assert main(["explain", str(tmp_path / given), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["resume"]["overrides"] == [f'resume_from_checkpoint="{tmp_path / "checkpoint-20"}"']
+
+
+def test_a_run_without_progress_is_shown_as_flat(tmp_path, capsys):
+    write_trainers(tmp_path, numbers(0, range(1, 201)))
+    state = tmp_path / "checkpoint-200/trainer_state.json"
+    state.write_text(state.read_text().replace("eval_reward", "eval_runtime"))
+    assert main(["show", str(tmp_path)]) == 0
+    out = capsys.readouterr().out.replace(str(tmp_path), "")
+    assert out.startswith("Flat\n") and "spike" not in out.lower() and "go back" not in out
+    assert main(["report", str(tmp_path), "--output", str(tmp_path / "page.html")]) == 0
+    assert "<h1>The run is flat</h1>" in (tmp_path / "page.html").read_text()
+
+
+def test_explain_loads_nothing_heavy(tmp_path):
+    write_own(tmp_path, numbers(0))
+    write_trainers(tmp_path, numbers(0))
+    script = "import sys; from gradloc._cli import main; main(['explain', '.']); print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert not {"torch", "numpy", "plotly", "jinja2", "pyarrow", "wandb", "tensorboard"} & set(done.stdout.split())

@@ -1,6 +1,7 @@
 """The page's conclusion and charts, in a real browser."""
 
 import json
+import random
 from itertools import pairwise
 
 import pytest
@@ -89,14 +90,14 @@ def plotted(page, chart, name):
 def test_a_dead_run_opens_with_its_conclusion_curves_and_profile(visit, tmp_path):
     page = visit(folders=[dying_run(tmp_path / "dead")])
     expect(page.locator("h1")).to_have_text("The run has failed since step 30")
-    expect(page.locator(".conclusion .cause")).to_have_text("engine_mismatch")
+    expect(page.locator(".events")).to_contain_text("the reward fell")
     expect(page.locator(".checkpoint")).to_contain_text("is 29. The last good checkpoint is global_step_24.")
     expect(page.locator(".counts")).to_contain_text("not finite in 2 optimizer steps")
     tops = [page.locator(part).bounding_box()["y"] for part in (".conclusion", "#timeline", "#profile", "#spike")]
     assert tops == sorted(tops) and page.evaluate("scrollY") == 0
     titles = page.locator("#timeline .annotation-text").all_text_contents()
-    assert titles[:4] == ["Reward", "Entropy", "Response length", "Gradient norm"]
-    assert [shape["x0"] for shape in page.evaluate("byId('timeline').layout.shapes")] == [24, 30]
+    assert [title.split("   ")[0] for title in titles] == ["Reward", "Entropy", "Response length", "Gradient norm"]
+    assert [shape["x0"] for shape in page.evaluate("byId('timeline').layout.shapes")][:2] == [24, 30]
     assert not plotted(page, "timeline", "spike without a record")  # Step 20 is ordinary.
 
     # Zeros, and the one value between them, lie within the axis.
@@ -139,9 +140,29 @@ def test_the_metric_chart_is_never_empty_or_misnamed(visit):
 @pytest.mark.parametrize(("shift", "name"), [(0.4, "Shift of the log-probs"), (None, "Estimated KL")])
 def test_the_metric_chart_opens_with_the_evidence_that_the_cause_rests_on(visit, shift, name):
     metrics = {"gradloc/update/policy_shift": shift, "gradloc/update/estimated_kl": 0.2, "gradloc/probes": 3}
-    conclusion = {"state": "at_risk", "cause": "step_size", "since_step": 1}
-    page = visit(health=[health_line(1) | {"metrics": metrics, "conclusion": conclusion}])
+    page = visit(health=[health_line(step) | {"metrics": metrics} for step in range(1, 20)])
+    expect(page.locator(".conclusion .cause")).to_have_text("step_size")
     expect(page.locator("#metric option:checked")).to_contain_text(name)
+
+
+def test_a_trainers_log_gets_its_curves_with_each_onset_and_nothing_of_spikes(visit, tmp_path):
+    noise = random.Random(0)
+    rows = [
+        f"{step},{noise.gauss(0.8 if step < 120 else 0.1, 0.15)},{noise.gauss(0.3 if step < 80 else 7, 0.02)}"
+        for step in range(1, 201)
+    ]
+    (tmp_path / "log.csv").write_text("\n".join(["step,reward,entropy,<b id=x>", *rows]) + "\n")
+    page = visit(folders=[tmp_path / "log.csv"])
+    expect(page.locator(".events li")).to_contain_text(["the entropy rose", "the reward fell"])
+    expect(page.locator("#timeline .annotation-text")).to_contain_text(["reward_fall from", "entropy_rise from"])
+    shapes = page.evaluate("byId('timeline').layout.shapes")
+    onsets = {shape["yref"]: shape["x0"] for shape in shapes if shape["type"] == "rect"}
+    assert onsets == pytest.approx({"y2 domain": 120, "y domain": 80}, abs=2)
+    (mean,) = plotted(page, "timeline", "mean of 21 points")
+    assert mean["y"][50] == pytest.approx(sum(float(row.split(",")[1]) for row in rows[40:61]) / 21, abs=1e-3)
+    expect(page.locator(".basis")).to_contain_text("did not use: <b id=x>")
+    text = page.locator("body").inner_text().replace(str(tmp_path), "").lower()
+    assert [word for word in ("spike", "warning", "profile", "prompts and responses") if word in text] == []
 
 
 def test_an_abandoned_attempt_is_drawn_and_listed_apart(visit):
@@ -161,7 +182,7 @@ def test_two_runs_are_laid_over_each_other(visit, tmp_path):
     last["metrics"]["gradloc/health/entropy"] = 1.2
     write_run(log.parent, health=[*same, last])
     page = visit(folders=[sound, dead])
-    expect(page.locator(".parting h1")).to_contain_text("first part at step 31, in entropy (1.2 against 0.8")
+    expect(page.locator(".parting h1")).to_contain_text("first part at step 31, in entropy (1.2 against 0.01")
     assert [len(plotted(page, "timeline", name)) for name in ("sound", "dead")] == [4, 4]
     expect(page.locator("nav h2")).to_have_text("Spikes of dead")
     legend = set(page.locator("#timeline .legendtext").all_text_contents())

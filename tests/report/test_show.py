@@ -158,13 +158,18 @@ def test_a_dead_run_opens_with_its_conclusion(tmp_path, show, name):
     assert in_order(
         out,
         "Failed, since step 30",
-        "The reward fell",
-        OVERRIDES[0],
+        "What happened",
+        "the reward fell",
+        "Cause:",
+        "What to do",
         checkpoint,
         "Reward",
+        "step 30 ^",
         "under 0.001 2.0% 70.0% 20.0%",
         "token_mismatch",
+        "Not checked",
     )
+    assert out.count("the reward fell") == 1
     assert "3 spikes in 60 logged steps, 1 warning." in out
     assert "1 optimizer step that GradLoc looked at, judged ordinary" in out and "unattributed" not in out
     assert "not finite in 2 optimizer steps (step 58)" in out

@@ -8,7 +8,7 @@ from gradloc._tools.report import words
 from gradloc._tools.report.run import Run
 
 _MOST_ROLLBACKS = _MOST_FILES = 3
-_LONGEST_LIST = 4  # of checks with one need, or of unknown columns with one prefix. A longer one is only counted.
+_LONGEST_LIST = 4  # of checks, of what they need, or of unknown columns with one prefix. A longer one is folded.
 
 
 @dataclass(frozen=True)
@@ -45,18 +45,23 @@ def last_good_step(conclusion: Conclusion) -> str:
 
 def not_checked(run: Run, *, whole: bool) -> list[str]:
     """What the log lacks, each with the checks that need it. Unless `whole`, long lists are folded."""
-    needing = defaultdict(list)
+    by_cure: dict[str, dict[str, list[str]]] = {"": {}}
     for each in run.diagnosis.not_checked:
-        needing[each.needs].append(each.name)
-    said, unlogged = [], []
-    for needs, names in needing.items():
-        what, _, how = needs.rstrip(".").partition(": ")
-        checks = ", ".join(names) if whole or len(names) <= _LONGEST_LIST else f"{len(names)} checks"
-        if "--metric" in how:  # That is said once, with the columns that it could name.
-            unlogged.append(f"{what} ({checks})")
+        what, _, how = each.needs.rstrip(".").partition(": ")
+        how = "" if "--metric" in how else how  # That is said once, with the columns that it could name.
+        by_cure.setdefault(how, {}).setdefault(what, []).append(each.name)
+
+    def checks(names: list[str]) -> str:
+        return ", ".join(names) if whole or len(names) <= _LONGEST_LIST else f"{len(names)} checks"
+
+    said = []
+    for how, lacking in by_cure.items():
+        if not whole and len(lacking) > _LONGEST_LIST:
+            needs = f"metrics that the log lacks ({', '.join(name for names in lacking.values() for name in names)})"
         else:
-            said.append(f"Needs {what} ({checks})" + (f": {how}." if how else "."))
-    return [f"Not in the log: {'; '.join(unlogged)}."] * bool(unlogged) + said
+            needs = "; ".join(f"{what} ({checks(names)})" for what, names in lacking.items())
+        said += [f"Needs {needs}{how and ': '}{how}."] if lacking else []
+    return said
 
 
 def reading(run: Run, *, whole: bool) -> list[str]:

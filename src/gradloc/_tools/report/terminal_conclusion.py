@@ -77,4 +77,6 @@ def _print_basis(console: Console, run: Run, *, whole: bool) -> None:
     if missing := overview.not_checked(run, whole=whole):
         terminal.section(console, "Not checked", terminal.bullets(missing))
     if said := overview.reading(run, whole=whole):
-        terminal.section(console, "What was read", terminal.lines(said, "dim"))
+        terminal.section(console, "What was read")
+        for line in said:  # with no hard line breaks, which would cut a path or a column's name
+            console.print(plain(f"  {line}", "dim"), soft_wrap=True)
