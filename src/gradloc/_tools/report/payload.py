@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -17,7 +18,7 @@ from gradloc._tools.report.run import Run
 from gradloc._tools.report.timeline import finite, label
 
 _MOST_PROFILES, _MOST_LABELS = 200, 8
-_MOST_STEPS = 20_000  # in the table of metrics. A longer one would hardly fit, and takes seconds to try.
+_MOST_CELLS = 300_000  # in the table of metrics. So many add 3 MB to the page, and half a second to writing it.
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ def downloads(run: Run, room: int) -> Sequence[Download]:
     offered = []
     for name, make in tables.TABLES.items():
         file, packed = _Room(room * 3 / 4), None
-        if name == "metrics" and len(run.steps) > _MOST_STEPS:
+        if name == "metrics" and _cells(run) > _MOST_CELLS:
             offered.append(Download(name, glossary.TABLES[name], None))
             continue
         try:
@@ -145,3 +146,8 @@ def downloads(run: Run, room: int) -> Sequence[Download]:
             pass
         offered.append(Download(name, glossary.TABLES[name], packed))
     return offered
+
+
+def _cells(run: Run) -> int:
+    """About how many the table of metrics has."""
+    return len(run.steps) * max((len(glossary.series(row)) for row in islice(run.log.rows, 2)), default=0)

@@ -151,8 +151,9 @@ def _read_curves(rows: Iterable[Row], count: int, onset: int | None) -> defaultd
             series.y.append(value)
         updates = row.line.steps if row.line else ()
         for index, update in enumerate(updates):  # Those of global step N lie evenly from N towards N + 1.
-            found[_EACH_NORM].add(step + index / len(updates), update.grad_norm)
-            found[_EACH_LIMIT].add(step + index / len(updates), update.norm_threshold)
+            x = round(step + index / len(updates), 4)
+            found[_EACH_NORM].add(x, update.grad_norm)
+            found[_EACH_LIMIT].add(x, update.norm_threshold)
         if not updates:
             found[_EACH_NORM].add(step, row.values.get(glossary.NORM))
         for series in found.values() if number % _ROWS_AT_ONCE == 0 or number == count else ():
@@ -162,7 +163,7 @@ def _read_curves(rows: Iterable[Row], count: int, onset: int | None) -> defaultd
 
 def _curve(series: _Series) -> dict[str, Any]:
     """`bad` lists the steps whose value is not finite, where the line breaks."""
-    xs, ys = [round(x, 4) for x in series.x], list(map(finite, series.y))
+    xs, ys = series.x, list(map(finite, series.y))
     bad = [x for x, y in zip(xs, ys, strict=True) if y is None]
     return {"x": xs, "y": ys, "bad": bad, "thinned": series.dropped > 0}
 
@@ -173,6 +174,8 @@ def _outline(series: _Series, stretch: Sequence[int], onset: int | None) -> Sequ
     if onset is not None and series.x[start] - _AROUND_ONSET <= onset <= series.x[end] + _AROUND_ONSET:
         return stretch
     values = series.y[start : end + 1]
+    if math.isfinite(sum(values)):
+        return start + values.index(min(values)), start + values.index(max(values))
     sound = list(filter(math.isfinite, values))
     places = [values.index(min(sound)), values.index(max(sound))] if sound else []
     if len(sound) < len(values):
