@@ -40,7 +40,7 @@ _VERL_NAMES = {"reward": "critic/score/mean", "entropy": "actor/entropy", "lengt
 _VERL_NAMES |= {"grad_norm": "actor/grad_norm", "kl": "actor/kl_loss", "truncated_share": "response_length/clip_ratio"}
 _TRL_NAMES = {"length": "completions/mean_length", "truncated_share": "completions/clipped_ratio"}
 _OTHER_COLUMNS = 60  # about as many as verl logs
-_HUGE_STEPS = 700_000
+_HUGE_BYTES = 2 * 10**9
 _MEASURE = """
 import resource, subprocess, sys
 resource.setrlimit(resource.RLIMIT_AS, (int(sys.argv[1]), -1))
@@ -117,6 +117,15 @@ def write_health(folder: Path, steps: int, spike_every: int = 0) -> Path:
             own = {glossary.own_key(name): value for name, value in values.items() if name != "kl"}
             line |= {"time": time_of(step), "metrics": varied(sample["metrics"], draw) | own}
             print(json.dumps(line | {"conclusion": sample["conclusion"]}, separators=(",", ":")), file=log)
+    return folder
+
+
+def write_repeated_health(folder: Path, steps: int) -> Path:
+    """A run that was rolled back to its start again and again."""
+    once = (write_health(folder, steps) / "health.jsonl").read_bytes()
+    with open(folder / "health.jsonl", "ab") as log:
+        while log.tell() < _HUGE_BYTES:
+            log.write(once)
     return folder
 
 
@@ -279,7 +288,7 @@ def main() -> None:
         for write in (write_health, write_verl_console, write_trainer_state, write_table):
             measure_log(write, steps)
     if "huge" in arguments.parts:
-        measure_log(write_health, _HUGE_STEPS, memory_limit=10**9)
+        measure_log(write_repeated_health, SIZES["usual"][1], memory_limit=10**9)
     for spikes, steps in sizes if "records" in arguments.parts else ():
         with tempfile.TemporaryDirectory() as name:
             write_run(Path(name), spikes, steps, arguments.culprits)

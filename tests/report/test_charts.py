@@ -148,7 +148,7 @@ def test_the_metric_chart_opens_with_the_evidence_that_the_cause_rests_on(visit,
 def test_a_trainers_log_gets_its_curves_with_each_onset_and_nothing_of_spikes(visit, tmp_path):
     noise = random.Random(0)
     rows = [
-        f"{step},{noise.gauss(0.8 if step < 120 else 0.1, 0.15)},{noise.gauss(0.3 if step < 80 else 7, 0.02)}"
+        f"{step},{noise.gauss(0.8 if step < 120 else 0.1, 0.15)},{noise.gauss(0.3 if step < 80 else 7, 0.02)},1"
         for step in range(1, 201)
     ]
     (tmp_path / "log.csv").write_text("\n".join(["step,reward,entropy,<b id=x>", *rows]) + "\n")
@@ -192,8 +192,7 @@ def test_two_runs_are_laid_over_each_other(visit, tmp_path):
 def test_markup_stays_text_and_nothing_overflows_a_phone(visit):
     records, health = every_kind()
     records[0]["profile"] = profile(7)
-    health[-1]["conclusion"] = {"state": "failed", "cause": "a", "explanation": "b", "advice": {"overrides": ["c"]}}
-    page = visit(*with_markup([records, health, [profile_file(1), profile_file(2)]]))
+    page = visit(*with_markup([records, health, [profile_file(1), profile_file(2)]]), address="#step=7")
     assert MARKUP_AS_TEXT in page.locator("mark.focus").text_content()
     point_at(page, "spike", 0)
     expect(page.locator("#timeline .hovertext")).to_contain_text('</script><b id="x">')
