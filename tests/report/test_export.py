@@ -19,7 +19,7 @@ from gradloc._cli import main
 @pytest.fixture
 def export(tmp_path):
     def run(table, suffix=".csv"):
-        output = tmp_path / f".out/{table}{suffix}"
+        output = tmp_path / f"out/{table}{suffix}"
         assert main(["export", str(tmp_path), "--table", table, "--output", str(output)]) == 0
         if suffix == ".parquet":
             return parquet.read_table(output).to_pylist()
