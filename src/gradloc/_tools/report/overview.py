@@ -56,8 +56,8 @@ def not_checked(run: Run, *, whole: bool) -> list[str]:
 
     said = []
     for how, lacking in by_cure.items():
-        if not whole and len(lacking) > _LONGEST_LIST:
-            needs = f"metrics that the log lacks ({', '.join(name for names in lacking.values() for name in names)})"
+        if not whole and len(lacking) >= _LONGEST_LIST:
+            needs = f"more metrics ({', '.join(name for names in lacking.values() for name in names)})"
         else:
             needs = "; ".join(f"{what} ({checks(names)})" for what, names in lacking.items())
         said += [f"Needs {needs}{how and ': '}{how}."] if lacking else []

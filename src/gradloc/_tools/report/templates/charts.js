@@ -202,7 +202,7 @@ const charts = (() => {
     const jumps = y.slice(1).reduce((sum, value, index) => sum + Math.abs(value - y[index]), 0);
     if (thinned || y.length < 6 * REACH || y.includes(null) || jumps / y.length <= NOISY * (high - low)) return null;
     const around = (index) => y.slice(Math.max(index - REACH, 0), index + REACH + 1);
-    return { x, y: y.map((_, index) => Number((around(index).reduce((a, b) => a + b) / around(index).length).toPrecision(3))) };
+    return { x, y: y.map((_, index) => Number((around(index).reduce((a, b) => a + b) / around(index).length).toPrecision(4))) };
   }
 
   // The main metrics and those of the symptoms, one above the other on one axis of steps. The lowest has the axis `y`.
