@@ -2,13 +2,17 @@
 
 import math
 import os
-import resource
+import sys
 from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 
 from gradloc._backends.devices import is_accelerator
+
+_ON_LINUX = sys.platform == "linux"  # elsewhere a process's own memory and limits are not read
+if _ON_LINUX:
+    import resource
 
 # An inference engine that shares the device keeps memory that torch's allocator reports as reusable, or does not see.
 _ENGINE_MARGIN = 4 << 30
@@ -63,6 +67,8 @@ def host_room() -> float:
             room = min(room, budget.available)
     neighbours = os.environ.get("RAY_LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1
     room, process = room / int(neighbours), _process_memory()
+    if not _ON_LINUX:
+        return room
     for kind, used in ((resource.RLIMIT_AS, process.mapped), (resource.RLIMIT_DATA, process.data)):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             room = min(room, limit - used)
@@ -89,7 +95,7 @@ def allocated(device: torch.device) -> int:
 def _high_water(device: torch.device) -> int:
     if is_accelerator(device):
         return _books(device).get("peak", 0)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 if _process_memory().resident else 0
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 if _ON_LINUX else 0
 
 
 def _books(device: torch.device) -> dict[str, int]:
@@ -104,7 +110,7 @@ class _ProcessMemory(NamedTuple):
 
 
 def _process_memory() -> _ProcessMemory:
-    """In bytes. They are known only on Linux."""
+    """In bytes. They are 0 where the system has no such file."""
     with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
         mapped, resident, _, _, _, data, _ = (int(pages) * resource.getpagesize() for pages in file.read().split())
         return _ProcessMemory(mapped, resident, data)

@@ -103,8 +103,8 @@ class Operations(TorchDispatchMode):
                 self._before_write(tensor, as_out=kind.has_out)
         if kind.draws:
             for each in (*args, *options.values()):
-                if isinstance(each, torch._C.Generator) and each._cdata not in self._generators:
-                    self._generators[each._cdata] = setter_of(each)
+                if isinstance(each, torch._C.Generator):  # each call gets another object for the same generator
+                    self._generators.setdefault(each._cdata, setter_of(each))  # type: ignore[attr-defined]
         result = operation(*args, **options)
         if kind.allocates:
             self._scratch.update(map(_storage, _tensors(result)))
@@ -130,7 +130,9 @@ def _tensors(value: Any) -> Iterable[Tensor]:
 def _storage(tensor: Tensor) -> int:
     """It is 0 for a tensor that has no single one."""
     tensor = local(tensor)
-    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) and not tensor.is_nested else 0
+    if tensor.is_nested or not torch._C._has_storage(tensor):
+        return 0
+    return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
 
 
 def _writer() -> str:

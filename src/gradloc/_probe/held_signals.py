@@ -1,6 +1,7 @@
 """Keep signal handlers from running while extra passes have the weights, gradients and buffers out of place."""
 
 import ctypes
+import os
 import signal
 import threading
 import time
@@ -32,6 +33,9 @@ def holding_signals() -> Iterator[None]:
         yield
         return
     handlers = {int(each): handler for each in signal.valid_signals() if callable(handler := signal.getsignal(each))}
+    if os.name != "posix" and threading.current_thread() is not threading.main_thread():
+        yield
+        return
     hold = _in_main_thread if threading.current_thread() is threading.main_thread() else _in_other_thread
     with hold(handlers) as arrived:
         _held.arrived, _held.asked_at = arrived, None
