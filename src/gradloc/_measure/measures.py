@@ -37,6 +37,7 @@ class Sums:
     """One measure's sums, by the names of its values."""
 
     def __init__(self, names: Sequence[str], products: Sequence[float]) -> None:
+        """`products` is a flat square matrix over a 1 and the values. Only its lower triangle is read."""
         self._names, self._products = names, products
 
     def __add__(self, other: "Sums") -> "Sums":
@@ -47,10 +48,10 @@ class Sums:
         return self._products[0]
 
     def total(self, name: str) -> float:
-        return self._products[self._names.index(name) + 1]
+        return self._products[(self._names.index(name) + 1) * (len(self._names) + 1)]
 
     def product(self, first: str, second: str) -> float:
-        line, column = self._names.index(first) + 1, self._names.index(second) + 1
+        column, line = sorted(self._names.index(name) + 1 for name in (first, second))
         return self._products[line * (len(self._names) + 1) + column]
 
     def squares(self, name: str) -> float:

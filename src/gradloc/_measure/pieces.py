@@ -14,8 +14,8 @@ from gradloc._backends.recorded import RecordedPass
 
 T = TypeVar("T")
 
-PIECE = 1 << 15
-"""Positions at a time. Their temporaries take about 12 MB, and each vector stays in a CPU's cache."""
+PIECE = 1 << 16
+"""Positions at a time. With fewer, calling the operations costs too much; with more, the temporaries do."""
 # A row's temporaries take as much memory as those of about this many tokens.
 _TOKENS_PER_ROW = 8
 # In 16 bits a probability above 0.996 reads as 1, but its token still has a gradient.
