@@ -51,34 +51,43 @@ class StepSums:
     """By name; "" for rows that have none. Among dozens of sources, one may be missing from a step."""
 
 
-class _Gradient(TokenMeasure):
-    values = (
-        *("weight", "active_weight", "usual", "usual_weighted", "expected_weighted"),
-        *("advantage_sq", "cotangent", "estimate_sq", "multiplier_sq"),
-    )
+class _Weights(TokenMeasure):
+    values = ("weight", "active_weight")
 
     def select(self, tokens: Tokens) -> Selection:
-        usual_advantage, coefficient, size = (
-            tokens.conditions.usual_advantage,
-            tokens.coefficient,
-            tokens.advantage_size,
+        weight, least = tokens.weights / tokens.conditions.data_size, _least_advantage(tokens)
+        return Selection(tokens.live, weight=weight, active_weight=weight * (tokens.advantage_size > least))
+
+
+class _Expected(TokenMeasure):
+    values = ("usual", "usual_weighted", "expected_weighted")
+
+    def select(self, tokens: Tokens) -> Selection:
+        usual_advantage, slope = tokens.conditions.usual_advantage, tokens.slope.clamp(min=LEAST_SLOPE)
+        weight = tokens.weights / tokens.conditions.data_size
+        usual = tokens.coefficient.clamp(max=usual_advantage).mul_(slope)
+        expected = tokens.coefficient.minimum(tokens.advantage_size.clamp(min=usual_advantage)).mul_(slope)
+        return Selection(
+            tokens.live, usual=usual, usual_weighted=usual * weight, expected_weighted=expected.mul_(weight)
         )
-        weight, slope = tokens.weights / tokens.conditions.data_size, tokens.slope.clamp(min=LEAST_SLOPE)
-        least, cotangent = NEGLIGIBLE_ADVANTAGE * usual_advantage, coefficient * weight
-        usual, estimate = coefficient.clamp(max=usual_advantage).mul_(slope), cotangent * slope
-        expected = coefficient.minimum(size.clamp(min=usual_advantage)).mul_(slope)
+
+
+class _Estimates(TokenMeasure):
+    values = ("advantage_sq", "cotangent", "estimate_sq", "multiplier_sq")
+
+    def select(self, tokens: Tokens) -> Selection:
+        cotangent, size = (tokens.coefficient * tokens.weights).div_(tokens.conditions.data_size), tokens.advantage_size
         return Selection(
             tokens.live,
-            weight=weight,
-            active_weight=weight * (size > least),
-            usual=usual,
-            usual_weighted=usual * weight,
-            expected_weighted=expected.mul_(weight),
             advantage_sq=size.square(),
             cotangent=cotangent,
-            estimate_sq=estimate.square_(),
-            multiplier_sq=(coefficient / size.clamp(min=least)).square_(),
+            estimate_sq=tokens.slope.clamp(min=LEAST_SLOPE).mul_(cotangent).square_(),
+            multiplier_sq=(tokens.coefficient / size.clamp(min=_least_advantage(tokens))).square_(),
         )
+
+
+def _least_advantage(tokens: Tokens) -> float:
+    return NEGLIGIBLE_ADVANTAGE * tokens.conditions.usual_advantage
 
 
 class _Responses(RowMeasure):
@@ -101,14 +110,14 @@ class _Sources(LabelledMeasure):
         )
 
 
-MEASURES: list[AnyMeasure] = [_Gradient(), _Responses(), _Sources()]
+MEASURES: list[AnyMeasure] = [_Weights(), _Expected(), _Estimates(), _Responses(), _Sources()]
 SIZE = size_of(MEASURES)
 
 
 def read(vector: Sequence[float], layer_squares: Sequence[float], group_sq: float) -> StepSums:
     """From the sum of all ranks' `Reduction.for_trigger`, and each layer's squared norm."""
     totals = Totals(MEASURES, vector)
-    sums, last_layers = totals[_Gradient], layer_squares[-2:]
+    weights, expected, sums, last_layers = totals[_Weights], totals[_Expected], totals[_Estimates], layer_squares[-2:]
     sources = {
         name: SourceSums(**{value: each.total(value) for value in _Sources.values}, reward_4=each.squares("reward_2"))
         for name, each in totals.by_label(_Sources).items()
@@ -116,12 +125,12 @@ def read(vector: Sequence[float], layer_squares: Sequence[float], group_sq: floa
     }
     return StepSums(
         tokens=sums.count,
-        weight=sums.total("weight"),
-        weight_sq=sums.squares("weight"),
-        active_weight_sq=sums.squares("active_weight"),
-        usual_sq=sums.squares("usual"),
-        usual_weighted_sq=sums.squares("usual_weighted"),
-        expected_weighted_sq=sums.squares("expected_weighted"),
+        weight=weights.total("weight"),
+        weight_sq=weights.squares("weight"),
+        active_weight_sq=weights.squares("active_weight"),
+        usual_sq=expected.squares("usual"),
+        usual_weighted_sq=expected.squares("usual_weighted"),
+        expected_weighted_sq=expected.squares("expected_weighted"),
         advantage_2=sums.total("advantage_sq"),
         advantage_4=sums.squares("advantage_sq"),
         cotangent_sq=sums.squares("cotangent"),

@@ -315,7 +315,7 @@ class Monitor:
         """The optional forward pass: how far the update has moved the rows that it trained on."""
         health, backend, ranks = self._batch.health, self._backend, self._ranks
         try:
-            with ranks.together(), backend.undisturbed(recorded[0]):
+            with ranks.together(), backend.undisturbed(*recorded):
                 results = backend.replay([Replay(each) for each in recorded], ranks.agree)
                 after = [result.outputs[0] for result in results]
                 seen = [(a, b) for a, b in zip(recorded, after, strict=True) if b is not None]
