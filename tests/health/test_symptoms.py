@@ -6,6 +6,11 @@ import random
 import pytest
 from support.curves import alarms, around, batches, diagnosed, names, ramp, times, together
 
+from gradloc._diagnose.advice import Option, advise
+from gradloc._diagnose.symptoms import SYMPTOMS
+from gradloc._record import Setup
+from gradloc.hosts._known import host_for
+
 LEARNS = ramp(0.2, 0.8, 60) + [0.8] * 140
 
 
@@ -225,3 +230,12 @@ def test_what_the_log_lacks_is_named_with_the_hosts_setting():
 def test_a_trainers_own_log_gets_advice_in_its_settings(host, override):
     steps = together(batches(LEARNS), times([0.2] * 100 + [5] * 100, "grad_norm"), [{"learning_rate": 3e-6}] * 200)
     assert diagnosed(steps, host=host).conclusion.advice.overrides == [override]
+
+
+@pytest.mark.parametrize("host", ["verl", "trl", "ms-swift", ""])
+def test_advice_needs_none_of_the_settings_that_a_trainers_log_lacks(host):
+    known = host_for(Setup(host=host))
+    options = [each.options(known) for each in SYMPTOMS.values()] + [
+        (Option("Do it.", name),) for name in known.MEASURES
+    ]
+    assert all(advise(each, known).text for each in options)

@@ -9,6 +9,8 @@ from gradloc._diagnose.rate import LearningRate
 from gradloc._record import Advice, Setup
 from gradloc._settings import Settings
 
+_IN_ANY_VERSION = ("no_entropy_bonus",)  # measures that depend on no other setting
+
 
 @dataclass(frozen=True)
 class Option:
@@ -52,6 +54,8 @@ class Host:
         self.rate = LearningRate()
         self.watched = True
         """Whether GradLoc is in the run, so that its own settings are of use."""
+        self.from_its_log = False
+        """Whether `config` is only what the trainer's own log shows, of a version that may have other keys."""
 
     def setup(self) -> Setup:
         """What the health log keeps, so that a reader can give the same advice."""
@@ -79,6 +83,8 @@ class Host:
         if change == "learning_rate" and self.rate.over_configured != 1:  # the configured one is not in force
             return [self.spell(self.NUMBERS[change], value)]
         if change in self.MEASURES:
+            if self.from_its_log and change not in _IN_ANY_VERSION:
+                return []
             plan = self.MEASURES[change](self.config)
         elif change in self.NUMBERS:
             plan = not_yet(self.config, {self.NUMBERS[change]: value})

@@ -297,6 +297,13 @@ KL_GROWTH = SymptomRule(
     _lower_rate("Read the latest responses. If they have degenerated, resume from before, and", ""),
 )
 
+
+def entropy_factor(run: Run) -> float:
+    """The factor by which the entropy has risen. Unlikely tokens round worst, so a sound gap grows as much."""
+    now, first = run["entropy"].last, run["entropy"].at_first
+    return now / first if now > first > 0 else 1.0
+
+
 GAP_GROWTH = SymptomRule(
     "gap_growth",
     ("gap", "probability_gap"),
@@ -305,7 +312,7 @@ GAP_GROWTH = SymptomRule(
         UP,
         factor=_CLEAR,
         listed=lambda run, before, after: after > AGREES,
-        matters=lambda run, before, after: after > max(TENFOLD * before, AGREES_IN_16_BITS),
+        matters=lambda run, before, after: after > max(TENFOLD * before * entropy_factor(run), AGREES_IN_16_BITS),
     ),
     _ROSE,
     lambda host: (

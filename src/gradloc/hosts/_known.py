@@ -20,5 +20,6 @@ def host_for(setup: Setup) -> Host:
         settings = Settings()
     host = _HOSTS.get(setup.host, Host)(setup.host, settings)
     host.config, host.watched = dict(setup.config), setup.settings is not None
+    host.from_its_log = not host.watched
     host.rate.peaks = setup.configured_rates, setup.rates
     return host

@@ -13,7 +13,7 @@ from gradloc._diagnose.rule import Found, Kind, rule
 from gradloc._diagnose.rules.passes import TRACE
 from gradloc._diagnose.run import Run
 from gradloc._diagnose.series import PATIENCE
-from gradloc._diagnose.symptoms import AGREES, AGREES_IN_16_BITS
+from gradloc._diagnose.symptoms import AGREES, AGREES_IN_16_BITS, entropy_factor
 from gradloc._diagnose.trend import SHORTEST
 from gradloc._diagnose.wording import number, percent
 
@@ -108,12 +108,6 @@ def temperature_mismatch(run: Run) -> Found:
     ), run["gap_bend"].began(lambda bend: abs(bend) > _BENT)
 
 
-def _with_entropy(run: Run) -> float:
-    """The factor by which the entropy has risen. Unlikely tokens round worst, so a sound gap grows as much."""
-    now, first = run["entropy"].last, run["entropy"].at_first
-    return now / first if now > first > 0 else 1.0
-
-
 def _direction(run: Run, gaps: list[float]) -> float:
     """The correlation of the latest `gaps` with the advantage. A trainer that is ahead prefers the better responses."""
     correlations = run["gap_with_advantage"].latest(len(gaps))
@@ -130,7 +124,7 @@ def stale_rollout(run: Run) -> Found:
     if series.last < AGREES:
         return None
     lowest = min([each for each in (*series.first, *series.values) if each > 0])
-    usual = lowest * _with_entropy(run)
+    usual = lowest * entropy_factor(run)
 
     def apart(gap: float) -> bool:
         return gap > max(_GROWN / 2 * usual, AGREES / PATIENCE)
@@ -160,7 +154,7 @@ def engine_mismatch(run: Run) -> Found:
     if series.last < AGREES_IN_16_BITS:
         return None
     gap, first = series.level(PATIENCE // 2), series.at_first
-    wide = max(AGREES_IN_16_BITS, _GROWN * first * _with_entropy(run))
+    wide = max(AGREES_IN_16_BITS, _GROWN * first * entropy_factor(run))
     if not ((grown := gap > wide) or min(gap, first) > _FAR_APART):
         return None
     course = f"has grown from {number(first)} to" if grown else "has been large from the start, and is"
