@@ -66,7 +66,7 @@ def test_under_a_real_limit(own_ranks, tmp_path, wrapper):
 
     assert run(resource.RLIMIT_AS, 0.5) == [(True, "no_memory", 0)] * 2
     assert run(resource.RLIMIT_DATA, 0.5) == [(True, "no_memory", 0)] * 2
-    assert [each[:2] for each in run(resource.RLIMIT_DATA, 0.3, foresees=False)] == [(True, "no_memory")] * 2
+    assert [each[:2] for each in run(resource.RLIMIT_DATA, 0.3, foresees=False)] == [(True, "error")] * 2
     assert run(resource.RLIMIT_AS, 30) == [(True, None, 1)] * 2
 
 

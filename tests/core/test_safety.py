@@ -111,7 +111,8 @@ def test_running_out_of_memory_inside_the_sharded_model_on_one_rank(ranks, setup
 
     warning, records = survived(ranks(2, lambda: train_through(sabotage, faults.token_mismatch, setup), timeout=60))
     assert "rank 1: OutOfMemoryError: planted failure" in warning
-    assert [each["reason"] for each in records] == ["no_memory"] * 2
+    assert [each["reason"] for each in records] == ["error"] * 2
+    assert "no memory" in records[0]["explanation"]
 
 
 def test_a_pass_that_cannot_be_unwound_ends_the_run_on_every_rank_and_leaves_a_record(ranks, tmp_path):

@@ -50,4 +50,4 @@ def train(ranks, folder, settings):
 def test_training_goes_on_unchanged(ranks, tmp_path):
     ours, stock = train(ranks, tmp_path / "on", {"grad_norm_threshold": TAU}), train(ranks, tmp_path / "off", None)
     assert [each[0] for each in ours] == [each[0] for each in stock]
-    assert [each["reason"] for each in ours[0][1]] == ["no_memory", "no_memory", None]
+    assert [each["reason"] for each in ours[0][1]] == ["error", "error", None]

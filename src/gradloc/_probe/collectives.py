@@ -24,9 +24,9 @@ T = TypeVar("T")
 class RankFailed(Exception):
     """Raised on every rank at once, with the first failed rank's error as its message, and a record's `reason`."""
 
-    def __init__(self, message: str, reason: str = "error") -> None:
+    def __init__(self, message: str, reason: str = "error", out_of_memory: bool = False) -> None:
         super().__init__(message)
-        self.reason = reason
+        self.reason, self.out_of_memory = reason, out_of_memory
 
 
 class Collectives:
@@ -72,27 +72,25 @@ class Collectives:
                 raise
             except Exception as error:
                 logger.debug("GradLoc failed on rank %d", self.topology.rank, exc_info=True)
-                self._gather(None, (f"{type(error).__name__}: {error}", _reason_for(error)))
+                self._gather(None, (f"{type(error).__name__}: {error}", _reason_for(error), memory.is_exhausted(error)))
             self.agree()
 
-    def _gather(self, value: Any, error: tuple[str, str] | None) -> list[Any]:
+    def _gather(self, value: Any, error: tuple[str, str, bool] | None) -> list[Any]:
         if error is None and held_signals.is_overdue():
-            error = "a signal has asked the process to end", "interrupted"
+            error = "a signal has asked the process to end", "interrupted", False
         replies = [(value, error)] * self.topology.size
         if len(replies) > 1:
             dist.all_gather_object(replies, (value, error))  # on the current device, under NCCL
         for rank, (_, failure) in enumerate(replies):
             if failure is not None:
-                raise RankFailed(f"rank {rank}: {failure[0]}", failure[1])
+                raise RankFailed(f"rank {rank}: {failure[0]}", *failure[1:])
         return [reply for reply, _ in replies]
 
 
 def _reason_for(error: Exception) -> str:
     if isinstance(error, BorrowedGraph):
         return "not_replayable"
-    if isinstance(error, Unfinished):
-        return error.reason
-    return "no_memory" if memory.is_exhausted(error) else "error"
+    return error.reason if isinstance(error, Unfinished) else "error"
 
 
 def add(by_rank: Sequence[Sequence[float]]) -> list[float]:

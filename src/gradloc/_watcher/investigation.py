@@ -58,6 +58,7 @@ class Investigation:
     remedy_passes: int = 0
     bypass: str | None = None  # how a part of the gradient went around the record, if that is why it was not mended
     error: str | None = None  # what ended the search, if it failed
+    out_of_memory: bool = False  # whether that error was a lack of memory
 
     @property
     def norm(self) -> float:
@@ -109,7 +110,8 @@ class Investigator:
                 )
         except RankFailed as failure:
             self._log.once_for_all(_TROUBLES.get(failure.reason, _TROUBLES["error"]), failure)
-            result = replace(unsearched(self._layers, failure.reason), error=str(failure))
+            result = unsearched(self._layers, failure.reason)
+            result = replace(result, error=str(failure), out_of_memory=failure.out_of_memory)
         except (KeyboardInterrupt, SystemExit):  # the loop may yet save a checkpoint, or go on
             self._close(restore=True)
             raise

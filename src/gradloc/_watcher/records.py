@@ -86,7 +86,8 @@ class RecordBuilder:
             record.cause, record.advice = first.cause, first.advice
             record.explanation = f"{first.explanation} {self._second_statement(case, evidence)}".strip()
         else:
-            self.give_cause(record, cause_of_whole(finding, evidence, case.norm, self._host))
+            told = replace(finding, reason="no_memory") if case.out_of_memory else finding
+            self.give_cause(record, cause_of_whole(told, evidence, case.norm, self._host))
         if case.error is not None and finding.reason in ("error", "not_replayable"):
             record.explanation = f"{record.explanation} It ended with this, on {case.error.splitlines()[0]}."
         record.explanation = f"{record.explanation} {naming(evidence.expert)}".strip()
