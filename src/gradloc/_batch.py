@@ -44,6 +44,7 @@ class MicroBatch:
         samples: for each row, JSON values that identify it in the data set.
         groups: for each row, an id that all responses to one prompt share, the same on every rank.
         rewards: (rows,), as the advantages were computed from them; NaN where a row has none.
+        reward_parts: for each reward function's name, (rows,): its weighted reward of each row; NaN where it gave none.
         filler_rows: (rows,), true at rows that only fill the batch up to a size. Their `weights` are 0, and they count
             as neither responses nor rewards.
         rollout_routes: (rows, length, layers, experts of a token), on any device. For a mixture of experts, those
@@ -63,6 +64,7 @@ class MicroBatch:
     samples: Sequence[Mapping[str, Any]] | None = None
     groups: Sequence[Hashable] | None = None
     rewards: Tensor | None = None
+    reward_parts: Mapping[str, Tensor] | None = None
     filler_rows: Tensor | None = None
     rollout_routes: Tensor | None = None
 

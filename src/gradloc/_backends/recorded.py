@@ -149,6 +149,9 @@ def check_shapes(batch: MicroBatch, outputs: Sequence[Any]) -> None:
     for name in ("rows", "samples", "groups", "rewards", "filler_rows"):
         if (entries := getattr(batch, name)) is not None and len(entries) != shape[0]:
             raise ValueError(f"`{name}` has {len(entries)} entries; give it one for each of the {shape[0]} rows.")
+    for name, part in (batch.reward_parts or {}).items():
+        if not isinstance(name, str) or getattr(part, "shape", None) != shape[:1]:
+            raise ValueError(f"`reward_parts[{name!r}]` must have a text as its name, and be a tensor of {shape[:1]}.")
     named = {"the log-probs": outputs[0], **{f"`{name}`": getattr(batch, name) for name in PER_TOKEN_EVIDENCE}}
     for name, tensor in named.items():
         if tensor is not None and tuple(tensor.shape) != shape:
