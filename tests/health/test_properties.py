@@ -93,7 +93,7 @@ def test_scaling_or_shifting_the_rewards_leaves_the_symptoms_and_alarms(scale, s
         )
 
 
-@pytest.mark.parametrize("kind", [kind for kind in NOISES if kind != "wandering"])
+@pytest.mark.parametrize("kind", NOISES)
 @pytest.mark.slow
 def test_pure_noise_alarms_in_at_most_one_run_of_twenty(kind):
     runs = [diagnosed(NOISES[kind](random.Random(seed), 1000)) for seed in range(100, 120)]

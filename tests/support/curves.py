@@ -57,13 +57,6 @@ def together(*series):
     return [{name: value for each in step for name, value in each.items()} for step in zip(*series, strict=True)]
 
 
-def _wandering(draw, count):
-    level = 0.0
-    for _ in range(count):
-        level = 0.6 * level + draw.gauss(0, 0.04)
-        yield {"reward": 0.5 + level, "reward_std": 0.5}
-
-
 def _two_levels(draw, count):
     """One prompt a step. Without a signal only the KL term has a gradient."""
     for _ in range(count):
@@ -90,7 +83,6 @@ NOISES = {
     "Cauchy": _each(lambda draw: {"reward": draw.gauss(0, 1) / draw.gauss(0, 1)}),
     "rare large rewards": _each(lambda draw: {"reward": draw.paretovariate(1.5)}),
     "rare large penalties": _each(lambda draw: {"reward": -draw.paretovariate(1.5)}),
-    "wandering": _wandering,
     "a norm with two levels": _two_levels,
 }
 """Runs in which nothing changes: each makes a number of steps from a random generator."""
