@@ -3,7 +3,7 @@
 import difflib
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -39,6 +39,8 @@ class Settings:
     layer_clip_warmup_steps: int = 10
     layer_clip_published: bool = False
     use_configured_lr: bool = False
+    expected_lag: int | None = None
+    ignore: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         problems = [
@@ -50,6 +52,7 @@ class Settings:
             problems.append(f"on_spike={self.on_spike} needs spike detection: set grad_norm_threshold=auto or a number")
         if problems:
             raise ValueError("GradLoc cannot start with these settings:\n  " + "\n  ".join(problems))
+        object.__setattr__(self, "ignore", tuple(self.ignore))  # Hydra's lists are not JSON's
 
 
 def detects_spikes(settings: Settings) -> bool:
@@ -119,4 +122,6 @@ _RULES: dict[str, _Rule] = {
     "layer_clip_warmup_steps": _count(1),
     "layer_clip_published": _FLAG,
     "use_configured_lr": _FLAG,
+    "expected_lag": (lambda value: value is None or _count(0)[0](value), "a whole number of batches, or null"),
+    "ignore": (lambda value: isinstance(value, Sequence) and not isinstance(value, str), "a list of names"),
 }
