@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from report.made_up import at, dying_run, health_line, minimal, ordinary, write_run
@@ -41,6 +42,13 @@ def test_it_says_when_gradloc_itself_ended_the_run(tmp_path, explain, monkeypatc
     assert toy.step(weight=1e5).stop
     happened = explain(tmp_path).partition("What happened")[2].partition("Cause")[0]
     assert "GradLoc stopped the run at step 4" in happened
+
+
+def test_only_lines_to_paste_begin_with_two_spaces(tmp_path, explain, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    (dying_run(tmp_path) / "global_step_24/actor").mkdir()
+    pasted = re.findall(r"^  (\S.*)", explain(tmp_path), re.MULTILINE)
+    assert [line.split()[0] for line in pasted] == ["trainer.resume_mode=resume_path"]
 
 
 def test_ordinary_steps_and_abandoned_searches_put_no_run_at_risk(tmp_path, explain):

@@ -78,7 +78,7 @@ def test_a_link_names_its_step_and_carries_the_filter(visit, tmp_path):
 
 
 def test_the_list_is_one_tab_stop(visit):
-    page = visit(*every_kind())
+    page = visit(*every_kind(), address="#step=7")
     page.focus("#cause")
     page.keyboard.press("Tab")
     expect(page.locator("#spikes")).to_be_focused()

@@ -45,7 +45,7 @@ def pairs(rows: Iterable[tuple[str, str | Text]]) -> Table:
 
 
 def bullets(texts: Iterable[str]) -> Table:
-    grid = Table.grid(Column(style="dim"), Column(overflow="fold"), padding=(0, 1))
+    grid = Table.grid(Column(style="dim"), Column(overflow="fold"), padding=(0, 2))
     for text in texts:
         grid.add_row("-", plain(text))
     return grid

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 
 from gradloc._record import Advice
 from gradloc._tools.report import overview, terminal, words
@@ -54,17 +54,24 @@ def _print_conclusion(console: Console, run: Run) -> None:
     if told.lead:
         console.print(plain(told.lead))
     if told.events:
-        terminal.section(console, "What happened", terminal.bullets(told.events))
+        _section(console, "What happened", terminal.bullets(told.events))
     if told.cause:
-        terminal.section(console, f"Cause: {conclusion.cause}", plain(told.cause))
+        _section(console, f"Cause: {conclusion.cause}", plain(told.cause))
     if conclusion.advice.text or conclusion.advice.overrides:
-        terminal.print_advice(console, conclusion.advice, "What to do")
+        _section(console, "What to do", plain(conclusion.advice.text or ""))
+        _print_overrides(console, conclusion.advice)
     resume = way_back(run).advice
     if conclusion.cause and (said := " ".join(filter(None, (overview.last_good_step(conclusion), resume.text)))):
-        console.print()
-        console.print(plain("Where to go back to", "bold"))
-        console.print(plain(f"  {said}"), soft_wrap=True)  # with no hard line breaks, which would cut the path
+        _section(console, "Where to go back to")
+        console.print(plain(said), soft_wrap=True)  # with no hard line breaks, which would cut the path
         _print_overrides(console, resume)
+
+
+def _section(console: Console, title: str, *body: RenderableType) -> None:
+    """It is not indented, since scripts take a line that begins with exactly two spaces for one to paste."""
+    terminal.section(console, title)
+    for part in body:
+        console.print(part)
 
 
 def _print_overrides(console: Console, advice: Advice) -> None:
@@ -75,8 +82,8 @@ def _print_overrides(console: Console, advice: Advice) -> None:
 
 def _print_basis(console: Console, run: Run, *, whole: bool) -> None:
     if missing := overview.not_checked(run, whole=whole):
-        terminal.section(console, "Not checked", terminal.bullets(missing))
+        _section(console, "Not checked", terminal.bullets(missing))
     if said := overview.reading(run, whole=whole):
-        terminal.section(console, "What was read")
+        _section(console, "What was read")
         for line in said:  # with no hard line breaks, which would cut a path or a column's name
-            console.print(plain(f"  {line}", "dim"), soft_wrap=True)
+            console.print(plain(line, "dim"), soft_wrap=True)
