@@ -8,7 +8,7 @@
 # make test-megatron   run only those on Megatron             [PYTEST_ARGS=...]
 # make test-vllm   run those on the real vLLM, which `make test` leaves out   [PYTEST_ARGS=...]
 # make bench    measure passes, time, memory and answers       [PART=name]
-# make study    judge GradLoc on healthy and on mistaken runs  [PART=name]
+# make study    judge GradLoc on the saved logs of healthy and mistaken runs; PART=name trains them again
 # make study PART=moe   train a small mixture of experts on low-precision rollouts
 # make lint     run ruff, mypy, import-linter and shellcheck
 
