@@ -333,6 +333,7 @@ class HealthLine(Versioned):
     metrics: dict[str, float | None] = field(default_factory=dict)
     warnings: list[Alert] = field(default_factory=list)
     steps: list[OptimizerStep] = field(default_factory=list)
+    log_only: bool = False  # GradLoc saw no gradient. The metrics are those that the trainer logged, under its names
     setup: Setup | None = None  # at a process's first step, and when it has changed
     spike_causes: list[SpikeCause] = field(default_factory=list)  # of this step's spikes that were searched
     profile: ProfileSummary | None = None  # of this step's last sweep

@@ -28,7 +28,7 @@ _MOSTLY = 0.75  # of the updates, or of the prompts: with more of them lost or e
 
 def take_in(run: Run, row: Row) -> None:
     values, steps = dict(row.values), row.line.steps if row.line else ()
-    if row.line:
+    if row.line and not row.line.log_only:
         values[WATCHED] = 1
         if steps and all(each.epoch for each in steps):  # each epoch is a global step, and repeats the same rewards
             values.pop("reward", None)

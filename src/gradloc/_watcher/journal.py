@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 
 from gradloc._diagnose.advice import Host
 from gradloc._diagnose.conclusion import sentence
@@ -23,20 +24,23 @@ class Journal:
         self._last_state = "too_early"
         self._written_setup: Setup | None = None
 
-    def close(self, batch: BatchLog, state: RunState, host_metrics: Mapping[str, float]) -> HealthLine:
+    def line_for(self, batch: BatchLog, state: RunState) -> HealthLine:
         batch.extra |= {"spikes_total": float(state.spikes), "norm_rise": state.trigger.rise()}
         batch.extra |= {"update/warm_up": self._host.rate.warm_up, "update/peak_rate": self._host.rate.peak}
-        line = HealthLine(
+        return replace(self.new_line(state), metrics=batch.metrics(), warnings=batch.alerts, steps=batch.steps)
+
+    def new_line(self, state: RunState) -> HealthLine:
+        return HealthLine(
             format_version=FORMAT_VERSION,
             run=state.run,
             attempt=state.attempt,
             resumed_from=state.resumed_from,
             time=now(),
             global_step=state.global_step,
-            metrics=batch.metrics(),
-            warnings=batch.alerts,
-            steps=batch.steps,
         )
+
+    def close(self, line: HealthLine, state: RunState, host_metrics: Mapping[str, float]) -> None:
+        """Complete the line with the conclusion, give its warnings, and write it."""
         with self._log.surviving("could not judge the run's health"):
             self._complete(line, state, host_metrics)
             self._conclude(line, state)
@@ -46,7 +50,6 @@ class Journal:
             with self._log.surviving(f"could not write to {self._folder.path}"):
                 self._folder.append_health(line)
                 self._written_setup = line.setup or self._written_setup
-        return line
 
     def _complete(self, line: HealthLine, state: RunState, host_metrics: Mapping[str, float]) -> None:
         """The line holds all that the diagnosis uses, so that reading the log gives the same conclusion."""
@@ -59,8 +62,9 @@ class Journal:
     def _conclude(self, line: HealthLine, state: RunState) -> None:
         diagnosis = state.diagnosis
         conclusion = line.conclusion = diagnosis.observe(line)
-        measured = line.metrics["gradloc/discrepancy/std"] is not None
-        line.metrics["gradloc/discrepancy/growth"] = defined(diagnosis.discrepancy_growth) if measured else None
+        if not line.log_only:
+            measured = line.metrics["gradloc/discrepancy/std"] is not None
+            line.metrics["gradloc/discrepancy/growth"] = defined(diagnosis.discrepancy_growth) if measured else None
         if alert := diagnosis.alert(conclusion):
             line.warnings.append(alert)
         elif conclusion.state != self._last_state and self._writes:

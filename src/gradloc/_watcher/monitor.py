@@ -19,7 +19,7 @@ from gradloc._log import Log
 from gradloc._measure.health import Health, in_sample_sums
 from gradloc._measure.pieces import Conditions
 from gradloc._probe.collectives import Collectives, RankFailed
-from gradloc._record import FORMAT_VERSION, Alert, Conclusion, OfOneStep, OptimizerStep
+from gradloc._record import FORMAT_VERSION, Alert, Conclusion, HealthLine, OfOneStep, OptimizerStep
 from gradloc._settings import detects_spikes, is_active
 from gradloc._storage import DumpFolder, now, read_state, write_state
 from gradloc._trigger.judgement import Judgement, Verdict
@@ -81,6 +81,7 @@ class Monitor:
         """After `finish_step`: the gradient is not finite, and was left for the loss scaler to skip."""
         self._norm_check, self._meter = NormCheck(self._log), Meter(backend, self._log)
         self._open_batch: BatchLog | None = None
+        self._unconcluded: tuple[HealthLine, BatchLog, Mapping[str, float]] | None = None
         self._journal = Journal(host, self._folder, self._log, writes=backend.topology.rank == 0)
         self._recorder = Recorder(backend, self._meter.reducer)
         self.guard = backend.guard
@@ -190,11 +191,22 @@ class Monitor:
         with self._log.surviving("could not read the host's gradient norm"):
             self._norm_check.take(norm)
 
-    def finish_batch(self, host_metrics: Mapping[str, float] | None = None) -> dict[str, float]:
+    def finish_batch(
+        self, host_metrics: Mapping[str, float] | None = None, *, concludes: bool = True
+    ) -> dict[str, float]:
+        """A host that logs a step before it validates it passes `concludes=False`, and calls `conclude` after both."""
         trained, self._trained, self.said = self._trained, [], []
         if trained and self._batch.applied:
             self._measure_update(trained)
-        return self._close_batch(host_metrics or {})
+        return self._close_batch(host_metrics or {}, concludes=concludes)
+
+    def conclude(self, host_metrics: Mapping[str, float]) -> None:
+        """Judge the global step that `finish_batch` has closed, and write its line. These metrics have come since."""
+        if self._unconcluded is not None:
+            (line, batch, earlier), self._unconcluded = self._unconcluded, None
+            self._journal.close(line, self.state, {**earlier, **host_metrics})
+            self.conclusion = line.conclusion or self.conclusion
+            self.said = [*batch.said, *(warning.message for warning in line.warnings)]
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         if self._backend.topology.rank == 0:
@@ -325,7 +337,7 @@ class Monitor:
         except RankFailed as failure:
             self._log.once_for_all("the step-size pass failed", failure)
 
-    def _close_batch(self, host_metrics: Mapping[str, float]) -> dict[str, float]:
+    def _close_batch(self, host_metrics: Mapping[str, float], *, concludes: bool = True) -> dict[str, float]:
         batch, self._open_batch = self._open_batch, None
         self._recorder.end_batch()
         if batch is None or not batch.steps:
@@ -333,7 +345,8 @@ class Monitor:
         with self._log.surviving("could not judge the run's health"):
             batch.measured = batch.health.metrics(host_metrics)
             self.state.trigger.estimator.learn(batch.health.advantage_bounds(len({step.epoch for step in batch.steps})))
-        line = self._journal.close(batch, self.state, host_metrics)
-        self.conclusion = line.conclusion or self.conclusion
-        self.said = [*batch.said, *(warning.message for warning in line.warnings)]
+        line = self._journal.line_for(batch, self.state)
+        self._unconcluded = line, batch, host_metrics
+        if concludes:
+            self.conclude({})
         return {name: value for name, value in line.metrics.items() if value is not None}
