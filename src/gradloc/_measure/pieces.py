@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 PIECE = 1 << 16
 """Positions at a time. With fewer, calling the operations costs too much; with more, the temporaries do."""
+OPENING = 32
+"""The first tokens of each response: a sample for measures that would cost too much on every token."""
 # A row's temporaries take as much memory as those of about this many tokens.
 _TOKENS_PER_ROW = 8
 # In 16 bits a probability above 0.996 reads as 1, but its token still has a gradient.
@@ -48,6 +50,9 @@ class Block:
         batch = recorded.batch
         tensors = {name: tensor for name in _FIELDS if (tensor := getattr(batch, name)) is not None}
         tensors["log_probs"] = recorded.log_probs
+        tensors["opening_ids"] = batch.input_ids[:, -batch.weights.shape[1] :][:, :OPENING]
+        if batch.importance_weights is not None:
+            tensors["importance_weights"] = batch.importance_weights
         tensors["last_column"] = (batch.weights if batch.attention_mask is None else batch.attention_mask)[:, -1:]
         tensors |= {f"cotangent {index}": each for index, each in enumerate(recorded.per_token_cotangents())}
         samples = [{}] * len(batch.weights) if batch.samples is None else batch.samples
@@ -192,6 +197,19 @@ class Rows:
     def pieces(self) -> Iterator[Tokens]:
         """Those of a long row are made anew each time, so that only one is in memory."""
         return iter(self._only or map(self._piece, self._columns))
+
+    @cached_property
+    def opening(self) -> Tokens:
+        """A piece that has at least the first `OPENING` columns."""
+        return self._only[0] if self._only and self.width <= 2 * OPENING else self._piece(slice(0, OPENING))
+
+    @property
+    def opening_ids(self) -> Tensor:
+        return on_device(self._block.tensors["opening_ids"], self._block.device)
+
+    @property
+    def has_importance_weights(self) -> bool:
+        return "importance_weights" in self._block.tensors
 
     def sum(self, value: Callable[[Tokens], Tensor | None]) -> Tensor:
         """For each row, the sum of a value over its live tokens."""
