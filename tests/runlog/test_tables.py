@@ -45,7 +45,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, way):
         ("Step,a - reward,b - reward\n1,1,2\n", {}, "2 runs side by side: a, b.*--metric"),
         (b"PK\x03\x04...", {}, "as CSV"),
         (b"\x80\x02\x00\xff" * 99, {}, "no step of training"),
-        ("", {}, "no step of training"),
+        ("", {}, "is empty"),
         (trainer_state([], every=500), {}, "logging_steps was 500"),
     ],
 )

@@ -60,6 +60,8 @@ class Collector:
 
     Attributes:
         seen: each column so far, with its metric, or None if it has none.
+        entries: how many have had a metric.
+        error: the message of an error that came after the last of them.
         counted: the file has no step numbers, so its entries were numbered 1, 2, 3.
         sortable: the file is a table, whose rows a user may have sorted.
     """
@@ -68,7 +70,8 @@ class Collector:
         self.named, self.asked_for = named, asked_for
         self.columns = Columns({name: column for name, column in named.items() if name != "step"})
         self.seen: dict[str, str | None] = {}
-        self.host = self.name = ""
+        self.host = self.name = self.error = ""
+        self.entries = 0
         self.notes: list[str] = []
         self.time = 0.0
         self.rounded = self.counted = self.sortable = False
@@ -105,6 +108,7 @@ class Collector:
             for column in logged:
                 self._meet(column)
         values = {name: value for name, cell in logged.items() if seen[name] and (value := number(cell)) is not None}
+        self.entries += bool(values)
         for column in self._rates:
             if values.get(column) == 0 and _ROUNDED_AWAY.fullmatch(str(logged[column])):
                 self._rate_was_rounded = True
@@ -152,7 +156,7 @@ class Collector:
         run.host = self.host_by_columns() or self.host
         run.unknown_columns = [column for column, metric in self.seen.items() if not metric]
         run.notes = list(dict.fromkeys(self.notes))
-        run.name, run.time, run.rounded = self.name, self.time, self.rounded
+        run.name, run.time, run.rounded, run.error = self.name, self.time, self.rounded, self.error
         return run
 
     def host_by_columns(self) -> str:

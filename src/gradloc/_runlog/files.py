@@ -39,6 +39,8 @@ _TEXT_READERS: tuple[Callable[[TextIO, Path, Collector], None], ...] = (read_jso
 
 def read_file(path: Path, named: Mapping[str, str], asked_for: bool) -> Run:
     """The last run in a file. Raises `NoLog` if nothing shows that the file is a trainer's log."""
+    if path.name == "wandb-summary.json":
+        raise NoLog(f"{path} holds only the last step. Give the folder of W&B's run, which holds run-ID.wandb.")
     try:
         found = _collect(path, Collector(named, asked_for))
         found.time = found.time or path.stat().st_mtime
@@ -91,6 +93,8 @@ def _collect(path: Path, into: Collector) -> Collector:
 def _why_not(path: Path, found: Collector) -> Unusable:
     host, config = found.host or found.host_by_columns(), found.launch.config
     unknown = [column for column, metric in found.seen.items() if not metric]
+    if found.error:
+        return (Unusable if host else NoLog)(f"{path} holds no step of training. It ends with an error: {found.error}")
     if host == "verl":
         if "console" in config.get("trainer.logger", ()):
             return Unusable(f"{path} is verl's, and ends before the first step. If the run has died, its end says why.")
@@ -98,12 +102,16 @@ def _why_not(path: Path, found: Collector) -> Unusable:
     if host:
         every = f"was {config['logging_steps']}" if "logging_steps" in config else "sets how often they are logged"
         return Unusable(f"{path} holds no logged step of training. logging_steps {every}: set logging_steps=1.")
-    if path.name == "wandb-summary.json":
-        return NoLog(f"{path} holds only the last step. Give the folder of W&B's run, which holds run-ID.wandb.")
     kind = Unusable if "tfevents" in path.name or path.suffix == ".wandb" else NoLog
     if unknown and len(unknown) == len(found.seen):
         return kind(
             f"GradLoc knows none of the columns of {path}: {listed(unknown)}. "
             "Name the reward's with --metric reward=COLUMN, and likewise entropy, length, kl and grad_norm."
         )
+    if "reward" in found.seen.values() and not found.asked_for:
+        return kind(
+            f"{path} has rewards but no steps, so it may be a data set. If it is the log, give the file itself."
+        )
+    if not path.stat().st_size:
+        return kind(f"{path} is empty. If a run is writing to it, start Python with -u, so that no line is held back.")
     return kind(f"{path} holds no step of training. {KINDS}")

@@ -5,6 +5,8 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -61,9 +63,12 @@ def read_json(text: TextIO, path: Path, into: Collector) -> None:
     elif path.stat().st_size > _LARGEST_WHOLE_MB << 20:
         raise Unusable(f"{path} is over {_LARGEST_WHOLE_MB} MB of JSON. Save it as JSON Lines, one line for each step.")
     else:
-        with suppress(ValueError, RecursionError):
-            for entry in _entries_in(json.loads(start + text.read())):
+        whole = start + text.read()
+        try:
+            for entry in _entries_in(json.loads(whole)):
                 entries.add(entry)
+        except (ValueError, RecursionError):
+            _read_list(whole, text, entries)  # A loop may have appended one indented entry for each step.
     entries.close()
 
 
@@ -103,14 +108,35 @@ def _columns(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _entries_in(document: Any) -> Iterator[dict[str, Any]]:
-    """Loops save a list of entries under some name, or a list for each metric."""
+    """Loops save a list of entries under some name, an entry under each step, or a list for each metric."""
     if not isinstance(document, dict):
         return
+    if all(step.isdecimal() and isinstance(entry, dict) for step, entry in document.items()):
+        yield from ({"step": step} | _columns(document[step]) for step in sorted(document, key=int))
+        return
     lists = {name: each for name, each in flat(_columns(document), "/").items() if isinstance(each, list) and each}
-    if of_entries := [each for each in lists.values() if isinstance(each[0], dict)]:
+    if points := [point for name in lists for point in _points(name, lists)]:
+        for step, at_step in groupby(sorted(points, key=itemgetter(0)), key=itemgetter(0)):
+            yield {"step": step} | {name: value for _, name, value in at_step}
+    elif of_entries := [each for each in lists.values() if isinstance(each[0], dict)]:
         yield from (_columns(entry) for entry in max(of_entries, key=len) if isinstance(entry, dict))
     elif lists:
         # A shorter list was logged less often, at steps that are not known.
         longest = max(map(len, lists.values()))
         lists = {name: each for name, each in lists.items() if len(each) == longest}
         yield from (dict(zip(lists, cells, strict=True)) for cells in zip(*lists.values(), strict=True))
+
+
+def _points(name: str, lists: dict[str, list[Any]]) -> Iterator[tuple[float, str, Any]]:
+    """The step, name and value of each point, where a metric has steps of its own, as in exports of TensorBoard."""
+    metric, _, last = name.rpartition("/")
+    if last == "values":
+        name, cells = metric, list(zip(lists.get(f"{metric}/steps", []), lists[name], strict=False))
+    else:
+        cells = lists[name]
+    for cell in cells:
+        match cell:
+            case {"step": int(step), "value": value, **rest} if all("time" in key for key in rest):
+                yield step, name, value
+            case [int(step), value] | [float(), int(step), value]:  # The first of three is the time.
+                yield step, name, value

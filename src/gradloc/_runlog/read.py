@@ -18,6 +18,8 @@ _PLANNED_STEPS = ("trainer.total_training_steps", "max_steps")
 # The launches of one run of verl save their checkpoints in one folder.
 _CHECKPOINT_FOLDER = "trainer.default_local_dir"
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".pkl")
+# Supervised training logs these too, and DPO's `rewards/chosen` looks like a part of a reward.
+_OF_ANY_TRAINER = {"loss", "grad_norm", "learning_rate", "entropy", "reward_part", "validation"}
 # A note names no more files than this.
 _NAMED_FILES = 3
 
@@ -60,6 +62,7 @@ def read_log(path: Path, columns: Mapping[str, str] = {}) -> RunLog:
             f"{path} has no numbers in a column {columns[absent[0]]!r}. "
             f"The columns that GradLoc does not know are: {listed(run.unknown_columns) or 'none'}."
         )
+    _check_that_it_is_rl(run, path)
     run.notes += [f"Not read: {error}" for error in errors if not isinstance(error, NoLog)][:_NAMED_FILES]
     if others and not given:
         names = [str(other.files[0]) for other in others[:_NAMED_FILES]] + ["others"] * (len(others) > _NAMED_FILES)
@@ -116,6 +119,16 @@ def _no_log(folder: Path, errors: list[Unusable]) -> NoLog:
     return NoLog(" ".join([f"{folder} holds no trainer's log.", KINDS, *reasons]))
 
 
+def _check_that_it_is_rl(run: Run, path: Path) -> None:
+    families = {name.partition("/")[0] for name in run.metrics()}
+    if run.host in ("trl", "ms-swift") and "loss" in families and families <= _OF_ANY_TRAINER:
+        raise NoLog(
+            f"{path} has no reward, so it looks like the log of supervised or preference training, such as SFT or DPO. "
+            "Give the log of an RL run. If this is one, name its reward with --metric reward=COLUMN. "
+            f"The columns that GradLoc does not know are: {listed(run.unknown_columns) or 'none'}."
+        )
+
+
 def _as_log(run: Run) -> RunLog:
     candidates = (run.planned_steps, *(run.config.get(name) for name in _PLANNED_STEPS))
     # transformers has -1 for a run that is set in epochs, and a run that was resumed may have been extended.
@@ -123,6 +136,8 @@ def _as_log(run: Run) -> RunLog:
     planned = next((each for each in candidates if isinstance(each, int) and each >= max(steps, default=1)), None)
     if len(steps) > 1 and steps[0] > 1 + interval(steps):
         run.notes.append(f"The log begins at step {steps[0]}. If another holds the steps before, give their folder.")
+    if run.error and planned not in steps[-1:]:
+        run.notes.append(f"After its last step the log has an error: {run.error}")
     return RunLog(
         rows=run,
         host=run.host,

@@ -10,7 +10,7 @@ _DEPTH = 5
 _CHECKPOINT = re.compile(r"checkpoint-\d+|global_step_\d+")
 _LOG = re.compile(
     r".*tfevents.*|.*\.(wandb|jsonl|ndjson|csv|tsv|log|out|err|ipynb)|.*\.log\.\d+|.*\.o\d+|stdout|stderr"
-    r"|.*(log|out|train|metric|run|console).*\.txt|.*(log|metric|history|trainer_state|stats).*\.json",
+    r"|.*(log|out|train|metric|run|console).*\.txt|.*(log|metric|history|trainer_state|stats|reward|curve|progress).*\.json",
     re.IGNORECASE,
 )
 # GradLoc's own log, the responses that verl and ms-swift save, and W&B's logs about itself.

@@ -36,6 +36,7 @@ class Run:
     """A run, or a part of one.
 
     Attributes:
+        error: the message with which it ended.
         name: the run's name in the export of a chart.
         time: when its last step was logged, in seconds since 1970.
         rounded: it was read from printed text, which has fewer digits than the run's other logs.
@@ -43,6 +44,7 @@ class Run:
 
     rows: dict[int, Packed] = field(default_factory=dict)
     host: str = ""
+    error: str = ""
     planned_steps: int | None = None
     config: dict[str, Any] = field(default_factory=dict)
     files: list[Path] = field(default_factory=list)
@@ -63,6 +65,9 @@ class Run:
 
     def fill_in(self, other: "Run") -> None:
         """Add what this run lacks from another log of it."""
+        # The error is that of the log that got furthest.
+        if max(other.rows, default=0) > max(self.rows, default=0) - (not self.error):
+            self.error = other.error
         theirs_first = self.rounded and not other.rounded
         for step, packed in other.rows.items():
             if step not in self.rows:

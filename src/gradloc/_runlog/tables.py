@@ -31,7 +31,10 @@ def read_table(lines: Iterator[str], path: Path, into: Collector) -> None:
     csv.field_size_limit(_LONGEST_CELL)
     start = list(islice(lines, _HEADER_WITHIN))
     fits = {(mark, at): _fit(_cells(line, mark), into) for at, line in enumerate(start) for mark in ",\t;|"}
+    fits |= {(" ", at): _fit(start[at].split(), into) for at in range(len(start)) if _heads_aligned_numbers(start, at)}
     separator, at = max(fits, key=fits.__getitem__, default=(",", 0))
+    # A later header may have more columns, where a resumed loop has added some.
+    at = next((each for each in range(at) if _is_header(_cells(start[each], separator), into)), at)
     if not fits or not any(fits[separator, at][:2]):
         return
     if not into.asked_for and {"global_step", "abandoned"} <= set(map(_name, _cells(start[at], separator))):
@@ -129,6 +132,13 @@ class _Table:
 
 def _cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line.replace("\0", "")], delimiter=separator, skipinitialspace=True), [])
+
+
+def _heads_aligned_numbers(lines: list[str], at: int) -> bool:
+    """Any line has spaces. They separate columns only if as many numbers follow, at once or below a rule."""
+    words = lines[at].split()
+    rows = (line.split() for line in lines[at + 1 : at + 3])
+    return any(len(row) == len(words) > 1 and None not in map(number, row) for row in rows)
 
 
 def _name(cell: str) -> str:

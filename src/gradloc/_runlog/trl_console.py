@@ -4,9 +4,10 @@ The number comes from the progress bar where that is printed in time with the di
 the dicts when they go to a file, and W&B keeps only the bar's last state. Then the dicts are counted.
 """
 
+import math
 import re
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from gradloc._runlog.cells import number
 from gradloc._runlog.collector import Collector
@@ -76,9 +77,12 @@ class TrlConsole:
 
     def close(self, finished: bool = False) -> None:
         """Number the dicts since the trainer was last started, and pass them on."""
-        into, lines = self._into, self._lines
-        if not lines:
+        if not self._lines:
             return
+        copies = _copies(self._lines)
+        into, lines = self._into, self._lines[::copies]
+        for line, last_copy in zip(lines, self._lines[copies - 1 :: copies], strict=False):
+            line.after = last_copy.after | line.after
         total = self._total or _training_total(lines)
         reached = lines[-1].before.get(total) or lines[-1].after.get(total) or (total if finished else 0)
         steps, every = _by_bar(lines, total), 1
@@ -93,8 +97,15 @@ class TrlConsole:
             into.add_numbers(step, unpack(line.values))
         start = 0 if starts_afresh(steps) else steps[0] - interval(steps)
         for count, values in self._evaluations:
-            into.launch.put(steps[count - 1] if count else start, values)
+            into.launch.put(steps[(count - 1) // copies] if count else start, values)
         self._lines, self._evaluations, self._total = [], [], None
+
+
+def _copies(lines: list[_Line]) -> int:
+    """How many ranks print each dict. A dead run repeats its dicts too, but not each of them equally often."""
+    groups = groupby(lines, key=lambda line: (line.values[1].tobytes(), line.epoch, line.tokens))
+    lengths = [len(list(group)) for _, group in groups][:-1]  # The log may end within the last.
+    return math.gcd(*lengths) if len(lengths) > 1 else 1
 
 
 def _went_back(lines: list[_Line], new: _Line, restarted_bars: set[int]) -> bool:
