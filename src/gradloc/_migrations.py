@@ -93,7 +93,7 @@ def _health_from_2(state: dict[str, Any]) -> dict[str, Any]:
         "spikes": health.get("spikes", {}),
         "totals": {name: totals[name] for name in ("updates", "spikes", "nonfinite") if name in totals},
         "said": health.get("said", [None, None, 0, 16]),
-        **{"stalled": None, "said_flat": False, "profiled": []},
+        **{"stalled": None, "said_flat": False},
     }
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FORMAT_VERSION = 1
-"""Of spike records, profiles and the health log."""
+"""Of spike records, profiles, kept responses and the health log."""
 
 COUNTS = (
     *("spikes", "ordinary", "nonfinite", "backed_off", "probes", "replay_passes", "sweep_passes", "culprits"),
@@ -261,6 +261,49 @@ class RecordWithTexts(Record):
 
 
 @dataclass
+class KeptText:
+    """A prompt or a response, without padding. Of a long one, as many tokens are kept of its start as of its end."""
+
+    length: int  # in tokens, with those that are omitted
+    omitted: int = 0  # in the middle. `text` says so at that place
+    text: str | None = None  # None if there was no tokenizer, or it failed
+    token_ids: list[int] | None = None  # only then
+
+
+@dataclass
+class KeptResponse:
+    """One row of an ordinary batch."""
+
+    rank: int  # the data-parallel one
+    row: int  # in the batch that this rank received
+    prompt: KeptText
+    response: KeptText
+    reward: float | None = None
+    reward_parts: dict[str, float | None] = field(default_factory=dict)  # None where a function gave none
+    sample: dict[str, Any] | None = None  # the row's identity in the data set
+
+
+@dataclass(kw_only=True)
+class KeptStep(Versioned):
+    """A few responses of one global step."""
+
+    run: str | None = None  # the run's identity, as in `HealthLine`
+    attempt: str | None = None  # likewise
+    global_step: int
+    near_onset: bool = False  # it was kept because a symptom or a cause began near it
+    responses: list[KeptResponse] = field(default_factory=list)
+
+
+@dataclass
+class Event:
+    """A turning point of a run, which is no warning."""
+
+    kind: str  # resume, settings or data_source
+    step: int  # the first step after it
+    text: str
+
+
+@dataclass
 class Alert:
     """A logged warning. `rule` is the run's cause, or names an event such as `level_moved` or `deleted_files`."""
 
@@ -308,6 +351,8 @@ class ProfileSummary:
 
     terms: dict[str, float]  # each term's share of the gradient; none if the shares do not add up
     text: str
+    # By facet and label, the share of the gradient and the part of the tokens. None for the sweep of a spike
+    shares: dict[str, dict[str, list[float]]] | None = None
 
 
 @dataclass(kw_only=True)
@@ -337,4 +382,5 @@ class HealthLine(Versioned):
     setup: Setup | None = None  # at a process's first step, and when it has changed
     spike_causes: list[SpikeCause] = field(default_factory=list)  # of this step's spikes that were searched
     profile: ProfileSummary | None = None  # of this step's last sweep
+    events: list[Event] = field(default_factory=list)  # that this step has shown
     conclusion: Conclusion | None = None  # as of this step

@@ -3,9 +3,9 @@
 import difflib
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, get_args
 
 MOST_OVERFLOWS = 8
 """Float16 overflows in a row that pass for routine. Each halves the loss scale, from the usual 65,536 to 256."""
@@ -40,7 +40,7 @@ class Settings:
     layer_clip_published: bool = False
     use_configured_lr: bool = False
     expected_lag: int | None = None
-    ignore: Sequence[str] = ()
+    ignore: Sequence[str] | str | None = ()
 
     def __post_init__(self) -> None:
         problems = [
@@ -48,11 +48,13 @@ class Settings:
             for name, (valid, wanted) in _RULES.items()
             if not valid(getattr(self, name))
         ]
+        if _are_names(self.ignore):
+            object.__setattr__(self, "ignore", _names(self.ignore))
+            problems += _unknown_names(_names(self.ignore))
         if self.on_spike in ("drop", "skip", "stop") and self.spike_detection is None and not detects_spikes(self):
             problems.append(f"on_spike={self.on_spike} needs spike detection: set grad_norm_threshold=auto or a number")
         if problems:
             raise ValueError("GradLoc cannot start with these settings:\n  " + "\n  ".join(problems))
-        object.__setattr__(self, "ignore", tuple(self.ignore))  # Hydra's lists are not JSON's
 
 
 def detects_spikes(settings: Settings) -> bool:
@@ -69,10 +71,39 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
     known = [field.name for field in fields(Settings)]
     for key in values:
         if key not in known:
-            near = difflib.get_close_matches(key, known, n=1)
-            cure = f"Did you mean {near[0]}?" if near else f"The settings are {', '.join(known)}."
-            raise ValueError(f"GradLoc has no setting {key!r}. {cure}")
+            raise ValueError(f"GradLoc has no setting {key!r}. {_cure(key, known, 'settings')}")
     return Settings(**values)
+
+
+def ignored(settings: Settings) -> tuple[str, ...]:
+    return settings.ignore if isinstance(settings.ignore, tuple) else _names(settings.ignore)
+
+
+def _are_names(value: Any) -> bool:
+    return value is None or (isinstance(value, Sequence | Set) and all(isinstance(each, str) for each in value))
+
+
+def _names(value: Collection[str] | None) -> tuple[str, ...]:
+    """Hydra's lists are not JSON's, and a shell leaves several names as one text with commas."""
+    given = value.split(",") if isinstance(value, str) else value or ()
+    return tuple(sorted({name.strip() for name in given} - {""}))
+
+
+def _unknown_names(names: Sequence[str]) -> list[str]:
+    if not names:
+        return []
+    from gradloc._diagnose.cause import CauseName  # here, since the diagnosis reads the settings
+    from gradloc._diagnose.findings import SymptomName
+
+    known = sorted({*get_args(CauseName), *get_args(SymptomName)} - {"unknown", "ordinary"})
+    return [
+        f"ignore: {name!r} is no cause or symptom. {_cure(name, known, 'names')}" for name in names if name not in known
+    ]
+
+
+def _cure(name: str, known: Sequence[str], what: str) -> str:
+    near = difflib.get_close_matches(name.lower(), known, n=1)
+    return f"Did you mean {near[0]}?" if near else f"The {what} are {', '.join(known)}."
 
 
 def _number(value: Any, above: float = 0, most: float = math.inf) -> bool:
@@ -123,5 +154,5 @@ _RULES: dict[str, _Rule] = {
     "layer_clip_published": _FLAG,
     "use_configured_lr": _FLAG,
     "expected_lag": (lambda value: value is None or _count(0)[0](value), "a whole number of batches, or null"),
-    "ignore": (lambda value: isinstance(value, Sequence) and not isinstance(value, str), "a list of names"),
+    "ignore": (_are_names, "the name of a cause or a symptom, or a list of such names"),
 }

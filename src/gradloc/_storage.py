@@ -1,4 +1,4 @@
-"""Write records and their rows, profiles, the health log and the state, as docs/records.md describes them. No torch."""
+"""Write records and their rows, profiles, kept responses, the health log and the state: docs/records.md. No torch."""
 
 import json
 import math
@@ -14,13 +14,17 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from gradloc._migrations import STATE_VERSION, upgrade_state
-from gradloc._record import Advice, Alert, HealthLine, OfOneStep, Record
+from gradloc._record import Advice, Alert, HealthLine, KeptStep, OfOneStep, Record
+from gradloc._thinning import least_needed, responses_name
 
 HEALTH_FILE = "health.jsonl"
 STATE_FILE = "gradloc_state.json"
 ROWS_SUFFIX = ".safetensors"
 # A line takes milliseconds to write. A writer that holds the log far longer is stuck, and must not hold up training.
 _LOCK_TRIES, _LOCK_PAUSE_SECONDS = 20, 0.01
+_RESPONSES = "responses_"
+_RESPONSES_SHARE = 0.1  # of the limit. The rest is for spikes, which cannot be sampled again
+_MOST_RESPONSE_FILES = 1000  # the folder is listed for each file that is written
 
 
 class DiskLimit(Exception):
@@ -50,10 +54,10 @@ def _strict(value: Any) -> Any:
 
 
 class DumpFolder:
-    """The folder of records, saved rows, profiles and the health log. It keeps the first three within a size.
+    """The folder of records, saved rows, profiles, kept responses and the health log. All but the log keep to a size.
 
     Several runs may write to it at once, and they share that size. A record or a profile that does not fit removes
-    saved rows, the latest first.
+    kept responses, and then saved rows, the latest first.
 
     Args:
         say: is told of each file that is deleted. The next line of the health log has the same words.
@@ -66,7 +70,7 @@ class DumpFolder:
         self._limit, self._say = max_megabytes * 1e6, say
         self._sizes: dict[tuple[str, int], int] = {}  # by name and inode, so that only new files are measured
         self._deletions: list[Alert] = []
-        self.full = False
+        self._has_thinned = self.full = False
 
     def write(self, stored: OfOneStep, replacing: Path | None = None) -> Path:
         """Write a record or a profile whole: under a name that is not taken, or in place of its earlier form.
@@ -89,10 +93,24 @@ class DumpFolder:
     def write_rows(self, record: Path, data: bytes) -> None:
         """Put what a replay needs beside a record that `write` has written."""
         target = record.with_suffix(ROWS_SUFFIX)
-        if sum(size for name, size in self._files().items() if name != target.name) + len(data) > self._limit:
+        files, responses = self._files()
+        space = self._limit - sum(size for name, size in files.items() if name != target.name) - len(data)
+        if space < 0:
             raise self._at_limit()
+        self._thin(responses, space)
         with _draft(self.path, data) as draft:
             draft.replace(target)
+
+    def write_responses(self, kept: KeptStep) -> None:
+        """They make room among the earlier responses, and are left out if records have taken the space."""
+        data = encode(kept)
+        self.path.mkdir(parents=True, exist_ok=True)
+        files, responses = self._files()
+        space = min(_RESPONSES_SHARE * self._limit, self._limit - sum(files.values())) - len(data)
+        if space >= 0:
+            self._thin(responses, space, _MOST_RESPONSE_FILES - 1)
+            with _draft(self.path, data, durable=False) as draft:
+                draft.replace(self.path / responses_name(kept.global_step, kept.attempt, near_onset=kept.near_onset))
 
     def append_health(self, line: HealthLine) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -109,7 +127,7 @@ class DumpFolder:
     def _write(self, stored: OfOneStep, replacing: Path | None) -> Path:
         data = encode(stored)
         self.path.mkdir(parents=True, exist_ok=True)
-        files = self._files()
+        files, responses = self._files()
         rows = {name: files.pop(name) for name in sorted(files) if name.endswith(ROWS_SUFFIX)}
         needed = sum(files.values()) + len(data) - (files.get(replacing.name, 0) if replacing else 0)
         # Profiles, and spikes that were not searched, leave half of the space to those that are.
@@ -117,6 +135,7 @@ class DumpFolder:
         if needed > self._limit * (1 if searched else 0.5):
             self.full |= searched
             raise self._at_limit()
+        self._thin(responses, self._limit - needed - sum(rows.values()))
         self._free(rows, records=files, space=self._limit - needed)
         kind = "spike" if isinstance(stored, Record) else "profile"
         stem = f"{kind}_step{stored.global_step:06d}_epoch{stored.epoch}_mini{stored.mini_batch}"
@@ -127,17 +146,29 @@ class DumpFolder:
             names = (self.path / f"{stem}{'' if number == 1 else f'_{number}'}.json" for number in count(1))
             return next(name for name in names if _publish(draft, name))
 
-    def _files(self) -> dict[str, int]:
-        """The size of each file that counts, by name. The folder is listed each time, since others change it too."""
+    def _files(self) -> tuple[dict[str, int], dict[str, int]]:
+        """The size of each file that counts, by name, with kept responses apart. Others change the folder too."""
         sizes = {}
         with os.scandir(self.path) as entries:
             for entry in entries:
-                if entry.name.startswith(("spike_", "profile_")) and entry.name.endswith((".json", ROWS_SUFFIX)):
+                if entry.name.startswith(("spike_", "profile_", _RESPONSES)) and entry.name.endswith(
+                    (".json", ROWS_SUFFIX)
+                ):
                     key = entry.name, entry.inode()
                     with suppress(FileNotFoundError):
                         sizes[key] = self._sizes.get(key) or entry.stat().st_size
         self._sizes = sizes
-        return {name: size for (name, _), size in sizes.items()}
+        files = {name: size for (name, _), size in sizes.items()}
+        return files, {name: files.pop(name) for name in list(files) if name.startswith(_RESPONSES)}
+
+    def _thin(self, responses: dict[str, int], space: float, most: int = _MOST_RESPONSE_FILES) -> None:
+        """Delete kept responses until they fit in `space`."""
+        while (sum(responses.values()) > space or len(responses) > most) and (name := least_needed(responses)):
+            (self.path / name).unlink(missing_ok=True)
+            del responses[name]
+            if not self._has_thinned:
+                self._has_thinned = True
+                self._say(f"The responses kept in {self.path} have filled their space, so older ones are thinned out.")
 
     def _free(self, rows: dict[str, int], *, records: Container[str], space: float) -> None:
         """Delete saved rows until they fit in `space`: first those whose record is gone, and then the latest."""
@@ -224,14 +255,15 @@ def _wait_for_other_writers(log: BinaryIO) -> None:
 
 
 @contextmanager
-def _draft(folder: Path, data: bytes) -> Iterator[Path]:
-    """The data on disk, under a name that no reader looks for."""
+def _draft(folder: Path, data: bytes, *, durable: bool = True) -> Iterator[Path]:
+    """The data under a name that no reader looks for. Only for what is `durable` does training wait for the disk."""
     draft = folder / f".draft-{uuid.uuid4().hex}"
     try:
         with open(draft, "xb") as file:
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         yield draft
     finally:
         draft.unlink(missing_ok=True)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from gradloc._diagnose import telling
 from gradloc._diagnose.advice import Host
 from gradloc._diagnose.conclusion import RunDiagnosis
-from gradloc._diagnose.findings import NotChecked, Symptom, Turn
+from gradloc._diagnose.findings import CauseFound, NotChecked, Symptom, Turn
 from gradloc._diagnose.run import Run
 from gradloc._diagnose.unchecked import not_checked
 from gradloc._diagnose.wording import summary_of
-from gradloc._record import Advice, Conclusion, HealthLine, OfOneStep, Record, Setup, SpikeCause
+from gradloc._record import Advice, Conclusion, Event, HealthLine, OfOneStep, Record, Setup, SpikeCause
 from gradloc._runlog.log import RunLog
 
 _NEAR_THE_END = 0.9  # of the planned steps. A log's last row may well come a few steps before the run's last step
@@ -23,11 +23,15 @@ class Diagnosis:
 
     Attributes:
         symptoms: in order of onset, also those that have passed.
+        causes: all for which there is evidence at the end, the run's own first.
+        events: the turning points, in the order of their steps.
         ending: the sentences of the explanation that say how the run or its log ends.
     """
 
     conclusion: Conclusion
     symptoms: list[Symptom]
+    causes: list[CauseFound]
+    events: list[Event]
     history: list[Turn]
     not_checked: list[NotChecked]
     last_step: int | None
@@ -48,7 +52,7 @@ def diagnose(log: RunLog, host_for: Callable[[Setup], Host], stored: Iterable[Of
     rate_key = run.host.NUMBERS.get("learning_rate")
     learns_rate = rate_key is not None and rate_key not in log.config
     last: HealthLine | None = None
-    has_setup = False
+    has_setup, events = False, list[Event]()
     for row in log.rows:
         if (line := row.line) is not None:
             if line.setup is not None:
@@ -61,6 +65,7 @@ def diagnose(log: RunLog, host_for: Callable[[Setup], Host], stored: Iterable[Of
             run.host.config[rate_key or ""] = rate  # the peak of the schedule so far
         judgement = diagnosis.take(row)
         symptoms += diagnosis.passed
+        events += run.turning_points.found
         if not history or (history[-1].state, history[-1].cause) != (judgement.state, judgement.cause):
             history.append(Turn(row.step, judgement.state, judgement.cause))
 
@@ -78,7 +83,9 @@ def diagnose(log: RunLog, host_for: Callable[[Setup], Host], stored: Iterable[Of
     symptoms += [telling.symptom(run, name, run.symptoms[name]) for name in telling.in_order(run)]
     symptoms.sort(key=lambda each: each.since_step)
     ending = diagnosis.ending() + ([end] if end else [])
-    return Diagnosis(conclusion, symptoms, history, not_checked(run), run.step if run.row else None, ending)
+    events.sort(key=lambda each: each.step)
+    last_step = run.step if run.row else None
+    return Diagnosis(conclusion, symptoms, diagnosis.causes(), events, history, not_checked(run), last_step, ending)
 
 
 _NO_STEP = "A conclusion needs the run's log, and no step of it was read."

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from gradloc._diagnose import telling
+from gradloc._diagnose.accepted import accepted_symptoms
 from gradloc._diagnose.advice import Host, advise
-from gradloc._diagnose.findings import Symptom
+from gradloc._diagnose.drift import DRIFTS, Schedule, Taken
+from gradloc._diagnose.findings import CauseFound, Symptom
 from gradloc._diagnose.intake import NONFINITE, WATCHED, stalled_since, take_in
-from gradloc._diagnose.judgement import Judgement, judge
+from gradloc._diagnose.judgement import Judgement, causes_found, judge
 from gradloc._diagnose.progress import follow_reward, risen, sagging
 from gradloc._diagnose.rule import Kind
 from gradloc._diagnose.rules import RULES
@@ -26,7 +29,6 @@ from gradloc._runlog.metrics import Columns
 __all__ = ["RunDiagnosis", "sentence"]
 
 _FIRST_REPEAT = 16  # steps after which a warning that stands is given again. Each later wait is twice as long
-_PROFILED = ("reward_fall", "norm_growth", "entropy_rise")  # a profile could say which tokens or term is behind these
 
 
 class RunDiagnosis:
@@ -34,17 +36,19 @@ class RunDiagnosis:
 
     Attributes:
         passed: the symptoms that ended in the last row.
+        onsets: the steps at which the symptoms and causes began that the last row has shown, or has shown to matter.
     """
 
     def __init__(self, host: Host) -> None:
         self.run, self._spikes, self._columns = Run(host, CURVES), Spikes(), Columns()
         self.passed: list[Symptom] = []
+        self.onsets: list[int] = []
         self._judgement = Judgement("too_early")
         self._stalled: int | None = None
         self._stopped = False
         self._said: list[Any] = [None, None, 0, _FIRST_REPEAT]  # the state, the cause, the step, the next wait
         self._said_flat = False
-        self._profiled: list[str] = []
+        self._schedule = Schedule()
         self._searched: list[SpikeCause] = []  # this and the next wait for the end of the global step
         self._profile: ProfileSummary | None = None
 
@@ -54,7 +58,10 @@ class RunDiagnosis:
         if line is not None:
             self._stopped = any(each.action == "stopped" for each in line.steps)
             if line.profile is not None:
-                run.profile, run.profile_row = line.profile, run.row
+                self._take_profile(line.profile)
+        known = [each.since for each in (*run.symptoms.values(), *run.evidence.values())]
+        run.turning_points.take_in(row, run.series, known)
+        self.onsets = []
         follow_reward(run)
         self._watch_symptoms()
         self._spikes.take_in(run, line)
@@ -66,7 +73,16 @@ class RunDiagnosis:
 
     def conclusion(self) -> Conclusion:
         """As of the last row."""
-        return telling.conclude(self.run, self._judgement, stalled=self._stalled, stopped=self._stopped)
+        causes = causes_found(self.run, self._spikes)
+        return telling.conclude(self.run, self._judgement, causes, stalled=self._stalled, stopped=self._stopped)
+
+    def causes(self) -> list[CauseFound]:
+        """All for which there is evidence as of the last row, the run's own first."""
+        found = sorted(causes_found(self.run, self._spikes), key=lambda each: each.cause != self._judgement.cause)
+        return [
+            CauseFound(each.cause, each.since, each.explanation, each.advice, each.cause in self.run.ignored)
+            for each in found
+        ]
 
     def ending(self) -> list[str]:
         """Those of its sentences that say why training does not go on."""
@@ -77,14 +93,26 @@ class RunDiagnosis:
         self.take(Row(line.global_step, self._columns.values(line.metrics), line))
         return self.conclusion()
 
+    def _take_profile(self, profile: ProfileSummary) -> None:
+        run = self.run
+        if profile.shares:
+            drifts = {name: (each.since, each.seen) for name in DRIFTS if (each := run.symptoms.get(name))}
+            run.drift.take_in(Taken(run.row, run.step, profile.shares), drifts)
+        # A baseline says nothing of a trouble that comes later.
+        if profile.shares is None or run.troubled or run.host.settings.profile_every:
+            run.profile, run.profile_row = replace(profile, shares=None), run.row
+
     def _watch_symptoms(self) -> None:
         run, self.passed = self.run, []
         for name, rule in SYMPTOMS.items():
             earlier, ended = run.symptoms.get(name), run.ended.get(name)
             if (episode := rule.watch(run, earlier, ended.until if ended else -math.inf)) is not None:
                 run.symptoms[name] = episode
+                if episode.seen == run.step and name != "no_progress":
+                    self.onsets.append(episode.since)
             elif earlier is not None:
                 del run.symptoms[name]
+                run.drift.told.pop(name, None)
                 if name != "no_progress":  # every run begins without progress
                     until = _last_step(run, earlier)
                     self.passed.append(told := telling.symptom(run, name, earlier, until))
@@ -104,6 +132,7 @@ class RunDiagnosis:
                 known = [each.since for each in (earlier, self._spikes.by_cause.get(cause.name)) if each]
                 since, advice = max(min([since, *known]), run.first_step), advise(cause.options, run.host)
                 run.evidence[name] = Evidence(cause.name, cause.explanation, advice, since, run.step)
+                self.onsets += [since] if earlier is None else []
                 continue
             elif earlier is None:
                 continue
@@ -115,7 +144,8 @@ class RunDiagnosis:
 
     def alert(self, conclusion: Conclusion) -> Alert | None:
         """The warning that this step calls for: when the conclusion has changed, and then ever more rarely."""
-        if conclusion.state == "flat" and "no_progress" in self.run.symptoms and not self._said_flat:
+        no_progress = "no_progress" in self.run.symptoms and "no_progress" not in self.run.ignored
+        if conclusion.state == "flat" and no_progress and not self._said_flat:
             self._said_flat, self._said = True, ["flat", None, self.run.step, _FIRST_REPEAT]
             return Alert("no_progress", sentence(conclusion))
         state, cause, step, wait = self._said
@@ -134,21 +164,30 @@ class RunDiagnosis:
 
     def _turns(self) -> list[str]:
         """The symptoms that call for a profile, each with the step at which it did."""
-        episodes = ((name, self.run.symptoms.get(name)) for name in _PROFILED)
-        return [f"{name} {episode.seen}" for name, episode in episodes if episode and episode.matters]
+        run, accepted = self.run, accepted_symptoms(self.run)
+        names = (name for name in (*DRIFTS, "reward_fall") if name in run.symptoms and name not in accepted)
+        return [f"{name} {run.symptoms[name].seen}" for name in names]
 
     @property
     def wants_profile(self) -> bool:
-        return bool(set(self._turns()) - set(self._profiled))
+        run = self.run
+        return self._schedule.wants(run.row, self._turns(), run.host.settings, troubled=run.troubled)
 
     def standing_cause(self) -> SpikeCause | None:
         """What is known to be wrong with the whole run. It is the likeliest reason for a spike."""
         found = (self.run.evidence.get(name) for name, rule in RULES.items() if rule.kind != Kind.OUTLOOK)
-        known = (each for each in found if each and each.cause not in ("unknown", "nonfinite", "missing_reward"))
+        no_reason = ("unknown", "nonfinite", "missing_reward", *self.run.ignored)
+        known = (each for each in found if each and each.cause not in no_reason)
         return next((SpikeCause(each.cause, each.explanation, each.advice) for each in known), None)
 
-    def note_profile(self, profile: Profile | None) -> None:
-        self._profile, self._profiled = summary_of(profile) if profile else self._profile, self._turns()
+    def note_profile(self, profile: Profile | None, *, asked: bool) -> None:
+        """That of an ordinary step, or None if it failed. `asked` says that `profile_every` called for it."""
+        self._profile = summary_of(profile, ordinary=True) if profile else self._profile
+        self._schedule.note(self.run.row, self._turns(), asked=asked)
+
+    def note_sweep(self, profile: Profile) -> None:
+        """That of a spike."""
+        self._profile = replace(summary_of(profile), shares=self._profile.shares if self._profile else None)
 
     def note_spike(self, step: int, found: SpikeCause | None) -> None:
         """A spike that was not searched comes without a cause."""
@@ -162,13 +201,15 @@ class RunDiagnosis:
         return {
             "run": self.run.state_dict(),
             "spikes": self._spikes.state_dict(),
-            **{"stalled": self._stalled, "said": self._said, "said_flat": self._said_flat, "profiled": self._profiled},
+            "schedule": self._schedule.state_dict(),
+            **{"stalled": self._stalled, "said": self._said, "said_flat": self._said_flat},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """In place of `run`, a state may hold `rows` of logged metrics to go through, and the `evidence` after them."""
         if "run" in state:
             self.run.load_state_dict(state["run"])
+            self._schedule.load_state_dict(state["schedule"])
         else:
             for step, metrics in state["rows"]:
                 self.take(Row(step, self._columns.values(metrics), HealthLine(format_version=0, global_step=step)))
@@ -176,7 +217,7 @@ class RunDiagnosis:
             self.run.totals |= state["totals"]
         self._spikes.load_state_dict(state["spikes"])
         self._stalled, self._said = state["stalled"], list(state["said"])
-        self._said_flat, self._profiled = state["said_flat"], list(state["profiled"])
+        self._said_flat = state["said_flat"]
 
 
 def _has_done_harm(run: Run, evidence: Evidence) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gradloc._record import State
+from gradloc._record import Advice, State
 
 SymptomName = Literal[
     "reward_fall",
@@ -33,6 +33,18 @@ class Symptom:
     after: float | None
     text: str
     metric: str
+    ignored: bool = False  # the setting `ignore` accepts it, or the cause whose evidence it is
+
+
+@dataclass(frozen=True)
+class CauseFound:
+    """A cause for which the log has evidence at its end. The run's own cause is one of them."""
+
+    name: str
+    since_step: int
+    text: str
+    advice: Advice
+    ignored: bool
 
 
 @dataclass(frozen=True)

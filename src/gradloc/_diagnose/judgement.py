@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from gradloc._diagnose import progress
+from gradloc._diagnose.accepted import accepted_symptoms
 from gradloc._diagnose.rule import Kind
 from gradloc._diagnose.rules import RULES
 from gradloc._diagnose.run import Evidence, Run
@@ -35,6 +36,8 @@ class Judgement:
 def judge(run: Run, spikes: Spikes, *, stalled: int | None, stopped: bool) -> Judgement:
     """`stalled` is the step from which the run has not trained, and `stopped` says that GradLoc has ended it."""
     symptoms = run.symptoms
+    if accepted := accepted_symptoms(run):
+        symptoms = {name: each for name, each in symptoms.items() if name not in accepted}
     alarming = [
         name
         for name, each in symptoms.items()
@@ -81,15 +84,28 @@ def _leading(run: Run, spikes: Spikes, plain_at: float) -> tuple[Evidence | None
         ),
         *((each, False, True) for each in recurring),
     ]
-    possible = [each for each in candidates if each[1] or each[0].since <= plain_at]
+    possible = [
+        each for each in candidates if (each[1] or each[0].since <= plain_at) and each[0].cause not in run.ignored
+    ]
     if not possible:
         return None, False
     evidence, exact, of_spikes = min(possible, key=lambda each: each[0].cause == "unknown")
     return as_told(evidence) if of_spikes else evidence, exact
 
 
+def causes_found(run: Run, spikes: Spikes) -> list[Evidence]:
+    """The strongest evidence of each cause that holds, whether or not it is the run's, or accepted."""
+    found: dict[str, Evidence] = {}
+    for each in (
+        *(run.evidence[name] for name in RULES if name in run.evidence),
+        *map(as_told, spikes.of_the_run(run)),
+    ):
+        found.setdefault(each.cause, each)
+    return [each for name, each in found.items() if name != "unknown"]
+
+
 def _without_trouble(run: Run) -> Judgement:
-    if progress.risen(run) or progress.solved(run):
+    if (progress.risen(run) or progress.solved(run)) and not run.fell:  # a fall that was accepted is no progress
         return Judgement("healthy")
     scored = run.curves["reward"].trend.count
     return Judgement("flat" if progress.old_enough(run, scored or run.row) else "too_early")

@@ -6,8 +6,11 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from gradloc._diagnose.advice import Host
+from gradloc._diagnose.drift import Drift
 from gradloc._diagnose.series import KEPT, Curve, Series
+from gradloc._diagnose.turning_points import TurningPoints
 from gradloc._record import Advice, ProfileSummary
+from gradloc._settings import ignored
 
 _NOTHING = Series()
 _RARE = 1e-4  # a streak with this chance comes in about 1 of 100 runs of 1,000 steps
@@ -107,6 +110,7 @@ class Run:
         """By the name of its rule."""
         self.profile: ProfileSummary | None = None
         self.profile_row = 0
+        self.drift, self.turning_points = Drift(), TurningPoints()
 
     def __getitem__(self, name: str) -> Series:
         series = self.series.get(name, _NOTHING)
@@ -138,12 +142,17 @@ class Run:
         self.totals[name] = self.totals.get(name, 0) + more
 
     @property
+    def ignored(self) -> tuple[str, ...]:
+        """The causes and symptoms that the owner has accepted. Rules find them like any other."""
+        return ignored(self.host.settings)
+
+    @property
     def fell(self) -> bool:
         return "reward_fall" in self.symptoms
 
     @property
     def troubled(self) -> bool:
-        return any(each.matters for each in self.symptoms.values())
+        return any(each.matters and name not in self.ignored for name, each in self.symptoms.items())
 
     def held(self, rule: str) -> bool:
         """Whether a rule found its cause when it last looked."""
@@ -160,6 +169,8 @@ class Run:
             "ended": dict(self.ended),
             "evidence": {name: asdict(each) for name, each in self.evidence.items()},
             "profile": self.profile and asdict(self.profile),
+            "drift": self.drift.state_dict(),
+            "turning_points": self.turning_points.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -177,6 +188,8 @@ class Run:
             restored(state["evidence"]),
         )
         self.profile = ProfileSummary(**state["profile"]) if state["profile"] else None
+        self.drift.load_state_dict(state["drift"])
+        self.turning_points.load_state_dict(state["turning_points"])
 
 
 _NUMBERS = ("row", "step", "first_step", "profile_row")

@@ -1,22 +1,38 @@
 """A judgement in words: what happened, in order of onset; then why; then what to do."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from gradloc._diagnose import progress
+from gradloc._diagnose.accepted import accepted_symptoms
 from gradloc._diagnose.advice import Option, advise
+from gradloc._diagnose.drift import DRIFTS
 from gradloc._diagnose.findings import Symptom
 from gradloc._diagnose.intake import EQUAL_REWARDS, OVERFLOWS
 from gradloc._diagnose.judgement import ALARMS, Judgement
-from gradloc._diagnose.run import Episode, Run
+from gradloc._diagnose.run import Episode, Evidence, Run
 from gradloc._diagnose.series import KEPT
 from gradloc._diagnose.symptoms import SYMPTOMS, logged_name
-from gradloc._diagnose.wording import number
-from gradloc._record import Advice, Conclusion
+from gradloc._diagnose.trend import SHORTEST
+from gradloc._diagnose.turning_points import name_of
+from gradloc._diagnose.wording import listed, number
+from gradloc._record import Advice, Conclusion, Event
 from gradloc._runlog.metrics import words_for
+
+_NOTHING = "Nothing"  # as a sentence on a run without trouble begins
+_MOST_OTHERS = 2  # further causes that get a sentence. The rest are only named
+_AT_AN_EVENT = {
+    "resume": "First compare the resumed run with the one before: what the trainer and the rollout engine loaded.",
+    "settings": "First try the earlier settings.",
+    "data_source": "First read some prompts of the new data, with their responses and rewards.",
+}
 
 
 def symptom(run: Run, name: str, episode: Episode, until: int | None = None) -> Symptom:
     rule = SYMPTOMS[name]
     text = _with_level(run, name) if until is None else f"{rule.tell(run, episode)} That lasted until step {until}."
-    return Symptom(rule.name, episode.since, until, episode.before, episode.after, text, logged_name(episode.metric))
+    ignored, metric = name in run.ignored or name in accepted_symptoms(run), logged_name(episode.metric)
+    return Symptom(rule.name, episode.since, until, episode.before, episode.after, text, metric, ignored)
 
 
 def in_order(run: Run) -> list[str]:
@@ -24,10 +40,15 @@ def in_order(run: Run) -> list[str]:
     return sorted((name for name in SYMPTOMS if name in run.symptoms), key=lambda name: run.symptoms[name].since)
 
 
-def conclude(run: Run, judgement: Judgement, *, stalled: int | None, stopped: bool) -> Conclusion:
+def conclude(
+    run: Run, judgement: Judgement, causes: Sequence[Evidence], *, stalled: int | None, stopped: bool
+) -> Conclusion:
+    """`causes` are all that have evidence, whatever the judgement has made of them."""
     if judgement.state in ALARMS:
-        return _alarm(run, judgement, stalled, stopped)
+        return _alarm(run, judgement, causes, stalled, stopped)
     sentences = {"too_early": _too_early, "healthy": _healthy, "flat": _flat}[judgement.state](run)
+    if accepted := _accepted(run, causes):
+        sentences = [each.replace(_NOTHING, "Nothing else") for each in sentences] + accepted
     if dip := run.ended.get("reward_fall"):
         sentences.append(dip.text)
     if spikes := run.totals.get("spikes"):
@@ -55,7 +76,9 @@ def ending(run: Run, *, stalled: int | None, stopped: bool) -> list[tuple[int, s
     return told
 
 
-def _alarm(run: Run, judgement: Judgement, stalled: int | None, stopped: bool) -> Conclusion:
+def _alarm(
+    run: Run, judgement: Judgement, causes: Sequence[Evidence], stalled: int | None, stopped: bool
+) -> Conclusion:
     # A mild change from long before the trouble was part of learning.
     lately = (judgement.since or 0) - KEPT
     names = [name for name in in_order(run) if name in judgement.alarming or run.symptoms[name].since > lately]
@@ -63,6 +86,8 @@ def _alarm(run: Run, judgement: Judgement, stalled: int | None, stopped: bool) -
     told += ending(run, stalled=stalled, stopped=stopped)
     sentences = [text for _, text in sorted(told, key=lambda each: each[0])] + _not_finite(run)
     evidence, since = judgement.evidence, judgement.since or 0
+    events, began = _began_at(run, judgement)
+    sentences += began
     if evidence is not None:
         onsets = [run.symptoms[name] for name in judgement.alarming]
         if onsets and evidence.since < onsets[0].since:
@@ -73,17 +98,70 @@ def _alarm(run: Run, judgement: Judgement, stalled: int | None, stopped: bool) -
         if evidence.misses:
             sentences.append(f"This was last seen at step {evidence.until}.")
     elif judgement.cause == "unknown":
-        sentences.append("The log has no evidence of a cause that GradLoc knows.")
+        which = "any other" if any(each.cause in run.ignored for each in causes) else "a"
+        if which != "a" or not causes:
+            sentences.append(f"The log has no evidence of {which} cause that GradLoc knows.")
+        else:
+            sentences.append("The log has no evidence of a cause that came before the trouble.")
     if judgement.cause == "unknown" and run.profile and not any(run.profile.text in each for each in sentences):
         sentences.append(run.profile.text)
+    sentences += _others(run, judgement, causes) + _accepted(run, causes)
+    advice = _advice(run, judgement, stalled)
+    if events and judgement.cause == "unknown":
+        advice = replace(advice, text=f"{_AT_AN_EVENT[events[-1].kind]} {advice.text or ''}".strip())
     return Conclusion(
         state=judgement.state,
         cause=judgement.cause,
         since_step=since,
         last_good_step=since - 1 if since > run.first_step else None,
         explanation=" ".join(sentences),
-        advice=_advice(run, judgement, stalled),
+        advice=advice,
     )
+
+
+def _began_at(run: Run, judgement: Judgement) -> tuple[list[Event], list[str]]:
+    """The turning points at which the trouble or one of its symptoms began, and the sentences that say so."""
+    if not run.turning_points.latest:
+        return [], []
+    interval = max(round((run.step - run.first_step) / max(run.row - 1, 1)), 1)
+    onsets: list[tuple[int, Episode | None]] = [
+        (run.symptoms[name].since, run.symptoms[name]) for name in judgement.alarming
+    ]
+    # Of equal onsets, a symptom says more than "the trouble".
+    for since, episode in sorted(
+        [*onsets, (judgement.since or 0, None)], key=lambda each: each[0] + interval * (not each[1])
+    ):
+        if events := [each for each in run.turning_points.at(since, interval) if each.step > run.first_step]:
+            what = "The trouble began"
+            if episode is not None and episode.before is not None and episode.after is not None:
+                sudden, up = episode.seen - since <= 2 * SHORTEST * interval, episode.after > episode.before
+                verb = ("jumped" if up else "dropped") if sudden else ("began to rise" if up else "began to fall")
+                what = f"The {words_for(logged_name(episode.metric))} {verb}"
+            elif since > (judgement.since or 0) + interval:
+                continue
+            details = [each.text for each in events if each.kind != "resume"]
+            return events, [f"{what} at {name_of(events[0])}, at step {events[0].step}.", *details]
+    return [], []
+
+
+def _briefly(evidence: Evidence) -> str:
+    return f"{evidence.cause}, from step {evidence.since}: {evidence.explanation.partition('. ')[0].rstrip('.')}."
+
+
+def _others(run: Run, judgement: Judgement, causes: Sequence[Evidence]) -> list[str]:
+    """One mistake often shows in several links of the chain, but a run can also have two."""
+    others = [each for each in causes if each.cause not in (judgement.cause, *run.ignored) and not each.misses]
+    said = [f"There are also signs of {_briefly(each)}" for each in others[:_MOST_OTHERS]]
+    if rest := [each.cause for each in others[_MOST_OTHERS:]]:
+        said.append(f"There are signs of {listed(rest)} too.")
+    return said
+
+
+def _accepted(run: Run, causes: Sequence[Evidence]) -> list[str]:
+    said = [f"The setting ignore accepts {_briefly(each)}" for each in causes if each.cause in run.ignored]
+    if names := [name for name in in_order(run) if name in run.ignored and name != "no_progress"]:
+        said.append(f"The setting ignore accepts {listed(names)}.")
+    return said
 
 
 def _with_level(run: Run, name: str) -> str:
@@ -94,6 +172,9 @@ def _with_level(run: Run, name: str) -> str:
         now = min(run.curves[episode.metric].trend.level(episode.since), run.series[episode.metric].level())
         if now - episode.after > progress.least_fall(run, episode.metric, episode.before):
             text += f" It is {number(now)} now."
+    # Drifts that come together have the same profiles.
+    if (grew := run.drift.told.get(name)) and name == next(each for each in DRIFTS if run.drift.told.get(each) == grew):
+        text += f" {grew}"
     return text
 
 
@@ -138,6 +219,8 @@ def _healthy(run: Run) -> list[str]:
 
 def _flat(run: Run) -> list[str]:
     if (episode := run.symptoms.get("no_progress")) is None:
+        if run.fell:
+            return [_with_level(run, "reward_fall")]
         return ["The log has no rewards, so it cannot show progress. Nothing in it is known to be broken."]
     sentences = [SYMPTOMS[name].tell(run, run.symptoms[name]) for name in in_order(run)]
     if hidden := progress.hidden_gain(run, episode.metric):

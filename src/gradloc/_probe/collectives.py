@@ -6,9 +6,10 @@ every rank leaves the block at the same collective.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -39,10 +40,17 @@ class Collectives:
     def topology(self) -> Topology:
         return self._backend.topology
 
-    def add_up(self, values: Tensor) -> list[float]:
-        """Sum, and wait for the result. The caller must make sure that every rank gets here."""
+    def add_up(self, values: Tensor, along: Tensor | None = None) -> list[float]:
+        """Sum, and wait for the result. The caller must make sure that every rank gets here.
+
+        Args:
+            along: this rank's own values, which follow the sums in the same wait, unless memory is too short for that.
+        """
         if self.topology.size > 1:
             dist.all_reduce(values)
+        if along is not None:
+            with suppress(RuntimeError, MemoryError):
+                return torch.cat([values, along]).tolist()
         return values.tolist()
 
     def exchange(self, value: T) -> list[T]:

@@ -7,6 +7,8 @@ from typing import Any
 
 from gradloc._record import HealthLine
 
+Changes = dict[str, tuple[Any, Any] | None]
+
 
 @dataclass(slots=True)
 class Row:
@@ -16,11 +18,14 @@ class Row:
         values: by the names of the table of metrics. What the step did not log is left out, and what it logged as NaN
             or infinite stays so.
         line: what GradLoc itself wrote at this step, if it was in the run.
+        resumed: if the trainer's own log shows that it was resumed at this step, the settings that changed. Each has
+            its values before and after, or None where they are not numbers.
     """
 
     step: int
     values: dict[str, float]
     line: HealthLine | None = None
+    resumed: Changes | None = None
 
 
 @dataclass(kw_only=True)

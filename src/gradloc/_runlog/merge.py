@@ -94,7 +94,7 @@ def _merged_rows(trainers: Iterable[Row], own: Iterable[Row]) -> Iterator[Row]:
     step_of = attrgetter("step")
     for step, same in groupby(heapq.merge(trainers, own, key=step_of), key=step_of):
         first, *others = same
-        yield Row(step, first.values | others[-1].values, others[-1].line) if others else first
+        yield Row(step, first.values | others[-1].values, others[-1].line, first.resumed) if others else first
 
 
 def _close(a: float, b: float) -> bool:

@@ -1,5 +1,6 @@
 """The numbers of a run by step, held compactly, and how a run that was resumed is put together."""
 
+import re
 from array import array
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -7,9 +8,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from gradloc._runlog.log import Row
+from gradloc._runlog.log import Changes, Row
 
 Packed = tuple[tuple[str, ...], "array[float]"]
+# Settings that say where a launch reads and writes, and so differ at any resume.
+_OF_A_LAUNCH = re.compile(r"resume|(^|[._])(dir|name|id|port|addr|address)$")
 
 
 @lru_cache(maxsize=1024)
@@ -40,6 +43,7 @@ class Run:
         name: the run's name in the export of a chart.
         time: when its last step was logged, in seconds since 1970.
         rounded: it was read from printed text, which has fewer digits than the run's other logs.
+        resumes: the steps at which it was resumed, each with the settings that changed.
     """
 
     rows: dict[int, Packed] = field(default_factory=dict)
@@ -53,9 +57,10 @@ class Run:
     name: str = ""
     time: float = 0.0
     rounded: bool = False
+    resumes: dict[int, Changes] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Row]:
-        return (Row(step, unpack(self.rows[step])) for step in sorted(self.rows))
+        return (Row(step, unpack(self.rows[step]), None, self.resumes.get(step)) for step in sorted(self.rows))
 
     def metrics(self) -> set[str]:
         return {name for names in {names for names, _ in self.rows.values()} for name in names}
@@ -81,6 +86,7 @@ class Run:
         self.name = self.name or other.name
         self.planned_steps = self.planned_steps or other.planned_steps
         self.config = other.config | self.config
+        self.resumes = other.resumes | self.resumes
         self.files = list(dict.fromkeys(other.files + self.files))
         self.unknown_columns = list(dict.fromkeys(self.unknown_columns + other.unknown_columns))
         self.notes = list(dict.fromkeys(other.notes + self.notes))
@@ -90,7 +96,19 @@ class Run:
     def resume(self, earlier: "Run", start: int) -> None:
         """Put before this part the steps that it was resumed from. Those from `start` on were trained again."""
         earlier.rows = {step: packed for step, packed in earlier.rows.items() if step < start}
+        earlier.resumes = {step: changes for step, changes in earlier.resumes.items() if step < start}
+        self.resumes[start] = _changes(earlier.config, self.config)
         self.fill_in(earlier)
+
+
+def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> Changes:
+    """A text may be a secret, such as the key of a judge's service, so only numbers are passed on."""
+    pairs = {key: (before[key], after[key]) for key in after if key in before and not _OF_A_LAUNCH.search(key)}
+    return {
+        key: pair if all(isinstance(each, int | float | None) for each in pair) else None
+        for key, pair in pairs.items()
+        if repr(pair[0]) != repr(pair[1])  # NaN differs from itself
+    }
 
 
 def starts_afresh(steps: list[int]) -> bool:

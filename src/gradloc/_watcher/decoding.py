@@ -29,6 +29,13 @@ class Decoder:
             start = stop
         return pieces
 
+    def text(self, ids: Sequence[int]) -> str | None:
+        """None if there is no tokenizer, or it fails."""
+        if self._tokenizer is not None:
+            with self._log.surviving("the tokenizer failed, so records show token ids"):
+                return self._after_anchor(list(ids)) if ids else ""
+        return None
+
     def around(self, before: list[int], token: int, after: list[int]) -> tuple[str, str, str]:
         """A token that is only part of a character shows the whole character."""
         pieces, at = self.pieces([*before, token, *after]), len(before)

@@ -190,7 +190,7 @@ class StepHandler:
             backed_off=int(not searched),
         )
         if case.evidence.profile is not None:
-            self.state.diagnosis.note_profile(case.evidence.profile)
+            self.state.diagnosis.note_sweep(case.evidence.profile)
         if searched:
             self._charge(counts=not cleared)
 
@@ -203,9 +203,9 @@ class StepHandler:
         case = self.investigator.examine()
         self.batch.counts["sweep_passes"] += case.sweep_passes
         if charged:
-            self.state.time_budget.charge(self._files.seconds)
+            self.state.time_budget.charge(self._files.seconds, counts=False)
         self.batch.profile = self._ranks.exchange(self._files.write_profile(case.evidence.profile))[0]
-        self.state.diagnosis.note_profile(self.batch.profile)
+        self.state.diagnosis.note_profile(self.batch.profile, asked=not charged)
 
     def _remedy(self, action: str, norms: tuple[float, ...], passes: int = 0) -> Remedy:
         """Withhold the gradient, or apply LayerClip to it if that is on."""

@@ -47,14 +47,17 @@ class Journal:
         for warning in line.warnings:
             self._log.say(f"step {line.global_step}: {warning.message}")
         if self._writes:
-            with self._log.surviving(f"could not write to {self._folder.path}"):
+            for event in line.events:
+                logger.info("GradLoc: %s", printable(event.text))
+        with self._log.surviving(f"could not write to {self._folder.path}"):
+            if self._writes:
                 self._folder.append_health(line)
-                self._written_setup = line.setup or self._written_setup
+            self._written_setup = line.setup or self._written_setup
 
     def _complete(self, line: HealthLine, state: RunState, host_metrics: Mapping[str, float]) -> None:
         """The line holds all that the diagnosis uses, so that reading the log gives the same conclusion."""
         state.diagnosis.add_notes(line)
-        if self._writes and (setup := self._host.setup()) != self._written_setup:
+        if (setup := self._host.setup()) != self._written_setup:
             line.setup = setup
         if (validation := host_metrics.get("validation")) is not None:
             line.metrics["gradloc/health/validation"] = defined(float(validation))
@@ -62,6 +65,7 @@ class Journal:
     def _conclude(self, line: HealthLine, state: RunState) -> None:
         diagnosis = state.diagnosis
         conclusion = line.conclusion = diagnosis.observe(line)
+        line.events = diagnosis.run.turning_points.found
         if not line.log_only:
             measured = line.metrics["gradloc/discrepancy/std"] is not None
             line.metrics["gradloc/discrepancy/growth"] = defined(diagnosis.discrepancy_growth) if measured else None

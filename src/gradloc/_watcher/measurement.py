@@ -101,6 +101,7 @@ class Measurement:
     wants_profile: bool
     health: list[float] | None
     update: list[float] | None
+    along: list[float]
 
     @property
     def norm(self) -> float:
@@ -144,6 +145,7 @@ class Meter:
         held_out: bool,
         host_norm: Tensor | float,
         wants_profile: bool,
+        along: Tensor | None,
     ) -> Measurement | Unmeasured:
         """A rank that fails still joins the collective, and rank 0 gives the warning.
 
@@ -151,6 +153,7 @@ class Meter:
             held_out: there has been an update since the rows were sampled, but not on these rows.
             host_norm: what the host's own clipping found at the step before.
             wants_profile: rank 0's wish counts, since it rests on that rank's clock.
+            along: values of this rank alone, to be read in the same wait.
         """
         self.prepare()
         backend, log, topology, fresh = self._backend, self._log, context.topology, context.conditions.fresh
@@ -181,7 +184,7 @@ class Meter:
                 log.once("could not compute the health metrics", reduction.health_guard.error)
 
         # Over the world: shards add up to the gradient, and data-parallel ranks' tokens to the mini-batch.
-        values = iter(self._ranks.add_up(vector))
+        values = iter(self._ranks.add_up(vector, along))
         (able, with_health, scales, norms, wishes), layers, sums, health, update = (
             list(islice(values, size)) for size in self._sizes
         )
@@ -198,6 +201,7 @@ class Meter:
             has_scaler=context.scaler is not None,
             host_norm=norms / topology.size,
             wants_profile=wishes > 0,
+            along=list(values),
             health=health if whole else None,
             update=update if whole and fresh else None,
         )

@@ -28,6 +28,7 @@ from gradloc._watcher.batch_log import BatchLog
 from gradloc._watcher.handler import UNJUDGED, StepHandler
 from gradloc._watcher.investigation import Investigator
 from gradloc._watcher.journal import Journal
+from gradloc._watcher.keeper import Keeper
 from gradloc._watcher.measurement import Measurement, Meter, Scaler, StepContext, Unmeasured, routine_overflow
 from gradloc._watcher.norm_check import NormCheck
 from gradloc._watcher.recorder import Recorder
@@ -83,6 +84,7 @@ class Monitor:
         self._open_batch: BatchLog | None = None
         self._unconcluded: tuple[HealthLine, BatchLog, Mapping[str, float]] | None = None
         self._journal = Journal(host, self._folder, self._log, writes=backend.topology.rank == 0)
+        self._keeper = Keeper(backend, host, self._folder, self._log)
         self._recorder = Recorder(backend, self._meter.reducer)
         self.guard = backend.guard
         """A host describes its micro-batches under this, and runs the forward pass unrecorded if that fails."""
@@ -205,6 +207,7 @@ class Monitor:
         if self._unconcluded is not None:
             (line, batch, earlier), self._unconcluded = self._unconcluded, None
             self._journal.close(line, self.state, {**earlier, **host_metrics})
+            self._keeper.close(line, self.state.diagnosis.onsets)
             self.conclusion = line.conclusion or self.conclusion
             self.said = [*batch.said, *(warning.message for warning in line.warnings)]
 
@@ -270,9 +273,13 @@ class Monitor:
         may_profile = self._detects and self._settings.bisect_budget_steps > 0
         wish = may_profile and state.diagnosis.wants_profile and state.time_budget.allows(worth_it=True)
         context = self._context(fresh=fresh)
-        measured = self._meter.measure(passes, context, held_out=held_out, host_norm=host_norm, wants_profile=wish)
+        rows = self._keeper.begin(passes, state.global_step, state.attempt)
+        measured = self._meter.measure(
+            passes, context, held_out=held_out, host_norm=host_norm, wants_profile=wish, along=rows
+        )
         if isinstance(measured, Unmeasured):
             return measured
+        self._keeper.arrive(measured.along)
         sums = measured.sums
         self._norm_check.settle(measured.host_norm)
         if measured.norm == 0 and sums.estimate_2 > 0 and all(each is None for each in self._backend.gradient()):

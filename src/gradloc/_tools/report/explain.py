@@ -7,7 +7,8 @@ from typing import Any
 
 from gradloc._record import Conclusion
 from gradloc._runlog.errors import Unusable
-from gradloc._tools.report import command, words
+from gradloc._storage import encode
+from gradloc._tools.report import command, responses, words
 from gradloc._tools.report.checkpoints import way_back
 from gradloc._tools.report.run import Run
 
@@ -18,8 +19,8 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the conclusion as one JSON object, for scripts")
     arguments = parser.parse_args(argv)
     runs = command.read_runs(arguments.path, arguments)
-    command.name_skipped(runs)
     if not runs[0].steps and not runs[0].spikes:
+        command.name_skipped(runs)
         raise Unusable(words.summary(runs[0]))
     if arguments.json:
         print(json.dumps(_as_json(runs[0]) | {"other_runs": [_as_json(run) for run in runs[1:]]}, indent=2))
@@ -27,11 +28,18 @@ def main(argv: Sequence[str]) -> int:
         from gradloc._tools.report.terminal_conclusion import print_runs  # A script does not wait for rich to load.
 
         print_runs(runs)
+    command.name_skipped(runs)
     return 0
 
 
 def conclusion_of(run: Run) -> Conclusion:
     return run.diagnosis.conclusion
+
+
+def _quotes(run: Run) -> dict[str, Any] | None:
+    """A reward may be infinite, which strict JSON has no number for."""
+    found: dict[str, Any] | None = json.loads(encode(responses.quotes(run)))
+    return found
 
 
 def _as_json(run: Run) -> dict[str, Any]:
@@ -41,6 +49,7 @@ def _as_json(run: Run) -> dict[str, Any]:
         **found.pop("conclusion"),
         "resume": asdict(way_back(run).advice),
         **found,
+        "responses": _quotes(run),
         "run": run.name,
         "files": [str(file) for file in run.log.files],
         "unknown_columns": run.log.unknown_columns,

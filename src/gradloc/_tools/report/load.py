@@ -17,6 +17,7 @@ from gradloc._runlog.health import read_attempts
 from gradloc._runlog.log import RunLog
 from gradloc._runlog.read import read_log
 from gradloc._storage import HEALTH_FILE
+from gradloc._thinning import kept_among
 from gradloc._tools.report.checkpoints import checkpoint_at
 from gradloc._tools.report.run import Run, Spike, in_history, read_steps
 
@@ -96,7 +97,7 @@ def load_own(path: Path, named: Mapping[str, str] = {}) -> list[Run]:
 
 def is_run_data(path: Path) -> bool:
     """Whether a file of this name would be taken for one of GradLoc's own."""
-    return path.name == HEALTH_FILE or path.match(RECORDS) or path.match(PROFILES)
+    return path.name == HEALTH_FILE or path.match(RECORDS) or path.match(PROFILES) or bool(kept_among([path.name]))
 
 
 def _has_own_files(folder: Path) -> bool:
@@ -185,8 +186,8 @@ def _check_named(runs: list[Run], named: Mapping[str, str]) -> None:
 
 
 def _locate(path: Path) -> tuple[Path, list[str]]:
-    if path.is_file():
-        return path.parent, [path.name]
+    if path.is_file():  # Kept responses say nothing without their run.
+        return _locate(path.parent) if kept_among([path.name]) else (path.parent, [path.name])
     listed = os.listdir(path)
     names = [name for pattern in (HEALTH_FILE, RECORDS, PROFILES) for name in fnmatch.filter(listed, pattern)]
     if not names and (path / DUMP_FOLDER).is_dir():

@@ -8,6 +8,7 @@ from gradloc._tools.report import words
 from gradloc._tools.report.run import Run
 
 _MOST_ROLLBACKS = _MOST_FILES = 3
+_MOST_TURNS = 6
 _LONGEST_LIST = 4  # of checks, of what they need, or of unknown columns with one prefix. A longer one is folded.
 
 
@@ -17,7 +18,7 @@ class Story:
 
     Attributes:
         lead: for a run that is not in trouble, the whole explanation.
-        events: each symptom's sentence, in the order of onset, and then how the run ended.
+        events: the sentences of the turning points and the symptoms, in order, and then how the run ended.
         cause: for a run in trouble, the evidence for its cause.
     """
 
@@ -29,7 +30,15 @@ class Story:
 def story(run: Run) -> Story:
     found = run.diagnosis
     conclusion, rest = found.conclusion, found.conclusion.explanation
-    events = [each.text for each in found.symptoms] + found.ending
+    turns = [(each.step, each.text) for each in found.events]
+    if len(turns) > _MOST_TURNS:  # A job that is preempted every hour has hundreds.
+        more = len(turns) - _MOST_TURNS + 1
+        earlier = (
+            f"From step {turns[0][0]} to {turns[more - 1][0]} the run had {more:,} turning points, such as resumes."
+        )
+        turns = [(turns[0][0], earlier), *(each for each in turns[:more] if each[1] in rest), *turns[more:]]
+    told = turns + [(each.since_step, each.text) for each in found.symptoms]
+    events = [text for _, text in sorted(told, key=lambda each: each[0])] + found.ending
     if conclusion.cause is None:
         return Story(rest, [event for event in events if event not in rest], "")
     for event in events:

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ from gradloc._runlog.log import RunLog
 from gradloc._runlog.memory import within_limit
 from gradloc._runlog.stored import decode, read
 from gradloc._storage import ROWS_SUFFIX
+from gradloc._thinning import kept_among
 from gradloc.hosts._known import host_for
 
 Update = tuple[int, int, int]
@@ -169,6 +171,19 @@ class Run:
         """In training order. They are read on first use, which may add to `skipped`."""
         found = read_steps(self.profile_files, OfOneStep, self.skipped)
         return [Profiled(*each) for each in in_history(found, self.history) if each[1].profile]
+
+    @cached_property
+    def responses(self) -> dict[int, Path]:
+        """By step, the files of the responses that it kept, without those of steps that were abandoned."""
+        names, found, until = [], dict[int, Path](), math.inf
+        with suppress(OSError):
+            names = os.listdir(self.folder)
+        kept = kept_among(names)
+        for attempt, parts_at in reversed(self.history.attempts()):
+            own = (each for each in kept if each.attempt == attempt.name and each.step < min(until, parts_at))
+            found |= {each.step: self.folder / each.name for each in own}
+            until = min(until, attempt.lines.steps[0])
+        return found
 
     @cached_property
     def listed(self) -> list[Spike]:

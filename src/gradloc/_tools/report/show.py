@@ -9,7 +9,7 @@ from functools import partial
 from rich.console import Console
 
 from gradloc._runlog.errors import Unusable
-from gradloc._tools.report import command, glossary, profiles, terminal, words
+from gradloc._tools.report import command, glossary, profiles, responses, terminal, words
 from gradloc._tools.report.run import Run
 from gradloc._tools.report.terminal_conclusion import print_runs
 from gradloc._tools.report.terminal_run import print_run
@@ -22,8 +22,8 @@ _NO_SUCH_STEP = 1
 def main(argv: Sequence[str]) -> int:
     parser = command.parser_for("show", "Say how a run went and list its spikes, or show those of one step in full.")
     of_step = (
-        "show the spikes and the profile of global step N, or without GradLoc in the run what the trainer logged; "
-        f"exit with status {_NO_SUCH_STEP} if it has none"
+        "show the spikes, the profile and the kept responses of global step N, or without GradLoc in the run what the "
+        f"trainer logged; exit with status {_NO_SUCH_STEP} if it has no spike or profile"
     )
     parser.add_argument("--step", type=int, metavar="N", help=of_step)
     parser.add_argument(
@@ -62,6 +62,12 @@ def _print_step(run: Run, arguments: Namespace) -> bool:
             pairs = ((glossary.metric(name)[0], words.number(value)) for name, value in values.items())
             terminal.section(console, f"Step {step}", terminal.pairs(pairs))
         return bool(values)
+    if step is not None and (kept := responses.kept_at(run, step)):
+        terminal.section(console, f"Responses kept at step {step}")
+        for each in kept:
+            terminal.print_response(console, f"Rank {each.rank}, row {each.row}", each, whole=arguments.all)
+        if any(each.response.text is None for each in kept):
+            console.print(terminal.plain(responses.NO_TOKENIZER, "dim"))
     spikes = [spike for spike in run.spikes if step in (None, spike.record.global_step)]
     if not spikes and not any(step in (None, each.record.global_step) for each in run.profiles):
         return False

@@ -12,8 +12,8 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from gradloc._record import Advice, OfOneStep, Profile
-from gradloc._tools.report import glossary, profiles, words
+from gradloc._record import Advice, KeptResponse, OfOneStep, Profile
+from gradloc._tools.report import glossary, profiles, responses, words
 
 _BAR = 16
 _TOP_FACETS, _TOP_LABELS = 3, 4
@@ -70,6 +70,14 @@ def print_advice(console: Console, advice: Advice, title: str) -> None:
         console.print()
         # No hard line breaks, so that it can be pasted.
         console.print(plain("  " + " ".join(words.paste(advice)), "bold green"), soft_wrap=True)
+
+
+def print_response(console: Console, title: str, kept: KeptResponse, *, whole: bool) -> None:
+    parts = ", ".join(f"{name} {words.number(value)}" for name, value in kept.reward_parts.items())
+    reward = "" if kept.reward is None and not parts else words.number(kept.reward) + (parts and f" ({parts})")
+    prompt, response = (responses.excerpt(each, whole=whole) for each in (kept.prompt, kept.response))
+    console.print(plain(f"{title} ({words.count(kept.response.length, 'token')})"))
+    console.print(Padding.indent(pairs([("Prompt", prompt), ("Response", response), ("Reward", reward)]), 4))
 
 
 def print_profile(console: Console, record: OfOneStep, profile: Profile, usual: profiles.Usual, *, whole: bool) -> None:

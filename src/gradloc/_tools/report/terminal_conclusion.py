@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from rich.console import Console, RenderableType
 
 from gradloc._record import Advice
-from gradloc._tools.report import overview, terminal, words
+from gradloc._tools.report import overview, responses, terminal, words
 from gradloc._tools.report.checkpoints import way_back
 from gradloc._tools.report.run import Run
 from gradloc._tools.report.terminal import plain
@@ -57,6 +57,12 @@ def _print_conclusion(console: Console, run: Run) -> None:
         _section(console, "What happened", terminal.bullets(told.events))
     if told.cause:
         _section(console, f"Cause: {conclusion.cause}", plain(told.cause))
+    if quotes := responses.quotes(run):
+        _section(console, "What the model wrote")
+        for quote in filter(None, (quotes.before, quotes.after)):
+            terminal.print_response(console, f"Step {quote.step}, {quote.chosen}", quote.kept, whole=False)
+        if quotes.note:
+            console.print(plain(quotes.note, "dim"))
     if conclusion.advice.text or conclusion.advice.overrides:
         _section(console, "What to do", plain(conclusion.advice.text or ""))
         _print_overrides(console, conclusion.advice)
