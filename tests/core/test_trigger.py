@@ -379,7 +379,7 @@ def test_a_slow_climb_is_noticed_and_profiled_but_a_threefold_rise_is_not(tmp_pa
     toy = Toy(tmp_path)
     assert untouched([toy.step(gain=min(1.02**step, rise)) for step in range(170)])
     assert toy.conclusion()["state"] == state
-    assert bool(list(tmp_path.glob("profile_*.json"))) == bool(toy.warnings()) == (state != "flat")
+    assert ("Between the profiles" in toy.conclusion()["explanation"]) == bool(toy.warnings()) == (state != "flat")
 
 
 def test_a_norm_that_stays_level_while_less_is_expected_is_no_climb(tmp_path):
