@@ -33,4 +33,4 @@ def train(recipe, folder):
 @pytest.mark.slow
 def test_the_token_behind_a_slow_climb_is_named(ranks, tmp_path):
     ranks(1, train, UnderreportedToken(seed=5, start=25, steps=70), tmp_path)
-    assert f'comes from the token "<{TOKEN}>" went from' in load(tmp_path).diagnosis.conclusion.explanation
+    assert f'comes from the token "<{TOKEN}>" (now' in load(tmp_path).diagnosis.conclusion.explanation

@@ -7,7 +7,11 @@ from support.writer import Writer
 
 from gradloc import Settings
 from gradloc._diagnose.afresh import diagnose
-from gradloc._record import HealthLine, Setup
+from gradloc._diagnose.judgement import judge
+from gradloc._diagnose.run import Episode, Evidence, Run
+from gradloc._diagnose.spikes import Spikes
+from gradloc._diagnose.symptoms import CURVES
+from gradloc._record import Advice, HealthLine, Setup
 from gradloc._runlog.log import Row, RunLog
 from gradloc.hosts._known import host_for
 
@@ -69,3 +73,15 @@ def test_an_accepted_symptom_gives_no_warning_live_and_explain_agrees(tmp_path, 
     assert not any(line["warnings"] for line in run.lines())
     assert found["state"] == "flat" and found["explanation"] == run.lines()[-1]["conclusion"]["explanation"]
     assert [each["ignored"] for each in found["symptoms"] if each["name"] == "reward_fall"] == [True]
+
+
+@pytest.mark.parametrize(
+    ("cause", "since", "accepted"),
+    [("truncated_sampling", 3, True), ("truncated_sampling", 40, False), ("stale_rollout", 40, True)],
+)
+def test_an_accepted_cause_takes_its_own_gap_with_it_but_not_another(cause, since, accepted):
+    run = Run(host_for(Setup(settings={"ignore": [cause]})), CURVES)
+    run.evidence[cause] = Evidence(cause, "", Advice(), 1, 50)
+    run.evidence["engine_mismatch"] = Evidence("unknown", "", Advice(), since, 50)
+    run.symptoms["gap_growth"] = Episode("gap", since, since + 2, 0.01, 1, matters=True)
+    assert (judge(run, Spikes(), stalled=None, stopped=False).state != "at_risk") == accepted

@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from gradloc._diagnose import telling
-from gradloc._diagnose.accepted import accepted_symptoms
+from gradloc._diagnose.accepted import accepted_symptoms, is_accepted
 from gradloc._diagnose.advice import Host, advise
-from gradloc._diagnose.drift import DRIFTS, Schedule, Taken
+from gradloc._diagnose.drift import DRIFTS, Taken
 from gradloc._diagnose.findings import CauseFound, Symptom
 from gradloc._diagnose.intake import NONFINITE, WATCHED, stalled_since, take_in
 from gradloc._diagnose.judgement import Judgement, causes_found, judge
+from gradloc._diagnose.profile_schedule import Schedule, hints_at_drift
 from gradloc._diagnose.progress import follow_reward, risen, sagging
 from gradloc._diagnose.rule import Kind
 from gradloc._diagnose.rules import RULES
@@ -80,7 +81,7 @@ class RunDiagnosis:
         """All for which there is evidence as of the last row, the run's own first."""
         found = sorted(causes_found(self.run, self._spikes), key=lambda each: each.cause != self._judgement.cause)
         return [
-            CauseFound(each.cause, each.since, each.explanation, each.advice, each.cause in self.run.ignored)
+            CauseFound(each.cause, each.since, each.explanation, each.advice, is_accepted(self.run, each))
             for each in found
         ]
 
@@ -170,8 +171,12 @@ class RunDiagnosis:
 
     @property
     def wants_profile(self) -> bool:
-        run = self.run
-        return self._schedule.wants(run.row, self._turns(), run.host.settings, troubled=run.troubled)
+        run, schedule = self.run, self._schedule
+        if not schedule.affords(run.row, run.host.settings):
+            return False
+        if schedule.owes(self._turns()):
+            return True
+        return not run.troubled and schedule.lacks_baseline(run.row) and hints_at_drift(run.curves, run.row)
 
     def standing_cause(self) -> SpikeCause | None:
         """What is known to be wrong with the whole run. It is the likeliest reason for a spike."""
@@ -180,10 +185,10 @@ class RunDiagnosis:
         known = (each for each in found if each and each.cause not in no_reason)
         return next((SpikeCause(each.cause, each.explanation, each.advice) for each in known), None)
 
-    def note_profile(self, profile: Profile | None, *, asked: bool) -> None:
-        """That of an ordinary step, or None if it failed. `asked` says that `profile_every` called for it."""
+    def note_profile(self, profile: Profile | None, *, charged: bool) -> None:
+        """That of an ordinary step, or None if it failed. It is not `charged` if it would have been taken anyway."""
         self._profile = summary_of(profile, ordinary=True) if profile else self._profile
-        self._schedule.note(self.run.row, self._turns(), asked=asked)
+        self._schedule.note(self.run.row, self._turns(), charged=charged)
 
     def note_sweep(self, profile: Profile) -> None:
         """That of a spike."""

@@ -1,20 +1,18 @@
-"""When an ordinary step gets a profile, and whose share of the gradient has grown since before a drift."""
+"""Whose share of the gradient has grown since before a drift."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from gradloc._diagnose.wording import FACETS, always_uneven, listed, percent, tokens_with
-from gradloc._settings import Settings
 
 DRIFTS = ("norm_growth", "gap_growth", "entropy_rise", "entropy_collapse")
 """The symptoms for which profiles are compared."""
 AFTER = 2
 """The profiles that a drift gets. One batch can have a large share anywhere by chance."""
-_SWEEP_STEPS = 2  # a sweep is two forward passes and some bookkeeping, which is less than two steps of training
-_LONGEST_WAIT = 500  # steps between baselines. They then take under 0.4% of the time
 _BASELINES = 5  # that are kept: the first, and the latest
-_GROWN = 0.25  # of the gradient. In the study's sound runs, no label gains that much in two profiles in a row
+# Of the gradient. Shares swing from batch to batch, and what is behind a drift comes to hold most of it.
+_GROWN, _MOST = 0.25, 0.5
 _TOKEN_GROWN, _MOST_TOKENS = 0.05, 3
 
 Shares = Mapping[str, Mapping[str, Sequence[float]]]
@@ -49,9 +47,9 @@ class Drift:
             earlier = [each for each in self._baselines if each.step <= seen]
             # A slow drift may have begun before the first baseline, which then still had least of it.
             before = [each for each in earlier if each.step < since][-AFTER:] or earlier[:1]
-            if before and after:
-                self.told[name] = _whose_share_grew(before, after)
-        if not self._baselines or taken.row >= _next_baseline(self._baselines[-1].row):
+            if after:
+                self.told[name] = _whose_share_grew(before, after) if before else _whose_share_is_large(after)
+        if not self._baselines or taken.row >= 2 * self._baselines[-1].row:
             self._baselines.append(taken)
             del self._baselines[1 : 1 + max(len(self._baselines) - _BASELINES, 0)]
 
@@ -63,70 +61,62 @@ class Drift:
         self.told = dict(state["told"])
 
 
-class Schedule:
-    """Which ordinary steps are to be profiled. It counts in steps, so that all ranks and all machines agree."""
+class _Part(NamedTuple):
+    """Some labels of one facet."""
 
-    def __init__(self) -> None:
-        self._taken = 0
-        self._baseline_row = 0
-        self._served: dict[str, int] = {}
+    facet: str
+    labels: tuple[str, ...]
 
-    def wants(self, row: int, turns: Sequence[str], settings: Settings, *, troubled: bool) -> bool:
-        """`turns` name the symptoms that call for profiles. These may take time that the run has not earned yet."""
-        earned = row * settings.max_time_share / _SWEEP_STEPS - self._taken
-        if any(self._served.get(each, 0) < AFTER for each in turns):
-            return earned + settings.always_search >= 1
-        return not troubled and earned >= 1 and row >= _next_baseline(self._baseline_row)
+    def shares(self, profiles: Sequence[Taken], column: int = 0) -> list[float]:
+        """A label that a profile does not list was too small for that. Column 1 has the part of the tokens."""
+        listings = (each.shares.get(self.facet, {}) for each in profiles)
+        return [sum(each[label][column] for label in self.labels if label in each) for each in listings]
 
-    def note(self, row: int, turns: Sequence[str], *, asked: bool) -> None:
-        """A profile was taken, or has failed. One that the user `asked` for is not charged."""
-        self._taken += not asked
-        self._served = {each: self._served.get(each, 0) + 1 for each in turns}
-        if row >= _next_baseline(self._baseline_row):
-            self._baseline_row = row + 1  # the row that is being made
+    def mean(self, profiles: Sequence[Taken], column: int = 0) -> str:
+        return percent(round(fmean(self.shares(profiles, column)), 3))
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"taken": self._taken, "baseline_row": self._baseline_row, "served": dict(self._served)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._taken, self._baseline_row, self._served = state["taken"], state["baseline_row"], dict(state["served"])
+    @property
+    def words(self) -> str:
+        if self.facet == "token":
+            return "the token" + "s" * (len(self.labels) > 1) + " " + listed([f'"{each}"' for each in self.labels])
+        [label] = self.labels
+        return f"the {label} term" if self.facet == "term" else f"tokens {tokens_with(self.facet, label)}"
 
 
-def _next_baseline(row: int) -> int:
-    """A run changes fastest at its start."""
-    return row + min(row, _LONGEST_WAIT)
+def _standing_out(facets: Sequence[str], after: Sequence[Taken], usual: Callable[[_Part], float]) -> list[_Part]:
+    """The tokens, and the one kind of token or term, that hold most of the gradient and far more than is `usual`."""
+
+    def gain(part: _Part) -> float:
+        return min(part.shares(after)) - usual(part)
+
+    def stands_out(part: _Part) -> bool:
+        return gain(part) >= _GROWN and fmean(part.shares(after)) >= _MOST
+
+    parts = [_Part(facet, (label,)) for facet in facets for label in after[-1].shares.get(facet, ())]
+    tokens = sorted((each for each in parts if each.facet == "token"), key=gain, reverse=True)[:_MOST_TOKENS]
+    together = _Part("token", tuple(each.labels[0] for each in tokens if gain(each) >= _TOKEN_GROWN))
+    kinds = [each for each in parts if each.facet != "token" and each != ("truncated", ("false",)) and stands_out(each)]
+    kinds.sort(key=lambda each: (always_uneven(each.facet), -round(gain(each), 1)))
+    return [together] * stands_out(together) + kinds[:1]
 
 
 def _whose_share_grew(before: Sequence[Taken], after: Sequence[Taken]) -> str:
-    def shares(profiles: Sequence[Taken], facet: str, labels: Sequence[str], column: int = 0) -> list[float]:
-        """A label that a profile does not list was too small for that."""
-        return [sum(each.shares.get(facet, {}).get(label, (0, 0))[column] for label in labels) for each in profiles]
-
-    def gain(facet: str, *labels: str) -> float:
-        return min(shares(after, facet, labels)) - max(shares(before, facet, labels))
-
-    def went(facet: str, *labels: str, column: int = 0) -> str:
-        first, last = (fmean(shares(profiles, facet, labels, column)) for profiles in (before, after))
-        return f"from {percent(round(first, 3))} to {percent(round(last, 3))}"
-
-    latest = after[-1].shares
-    known = [facet for facet in ("term", *FACETS) if all(facet in each.shares for each in (*before, *after))]
-    tokens = sorted(latest["token"] if "token" in known else (), key=lambda label: -gain("token", label))
-    tokens = [label for label in tokens[:_MOST_TOKENS] if gain("token", label) >= _TOKEN_GROWN]
-    kinds = [(facet, label) for facet in known if facet != "token" for label in latest[facet]]
-    grown = [each for each in kinds if gain(*each) >= _GROWN and each != ("truncated", "false")]
+    known = [facet for facet in ("term", *FACETS) if all(facet in each.shares for each in before)]
     said = []
-    if tokens and gain("token", *tokens) >= _GROWN:
-        names = "the token" + "s" * (len(tokens) > 1) + " " + listed([f'"{each}"' for each in tokens])
-        said.append(f"{names} went {went('token', *tokens)} (and {went('token', *tokens, column=1)} of the tokens)")
-    if grown:
-        facet, label = max(grown, key=lambda each: (not always_uneven(each[0]), round(gain(*each), 1)))
-        if facet == "term":
-            said.append(f"the {label} term went {went(facet, label)}")
-        else:
-            part = went(facet, label, column=1)
-            said.append(f"tokens {tokens_with(facet, label)} went {went(facet, label)} (and {part} of the tokens)")
+    for part in _standing_out(known, after, lambda part: max(part.shares(before))):
+        count = "" if part.facet == "term" else f" (now {part.mean(after, 1)} of all tokens)"
+        said.append(f"{part.words}{count} went from {part.mean(before)} to {part.mean(after)}")
     when = f"Between the profiles of steps {before[-1].step} and {after[-1].step}"
     if not said:
-        return f"{when}, no token or kind of token gained as much as {percent(_GROWN)} of the gradient."
+        return f"{when}, no token or kind of token came to hold most of the gradient."
     return f"{when}, the share of the gradient that comes from {', and that from '.join(said)}."
+
+
+def _whose_share_is_large(after: Sequence[Taken]) -> str:
+    """With nothing to compare with, a share is held against its part of the tokens."""
+    even = [facet for facet in FACETS if not always_uneven(facet)]
+    parts = _standing_out(even, after, lambda part: max(part.shares(after, 1)))
+    said = [f"{part.words} ({part.mean(after, 1)} of all tokens) held {part.mean(after)}" for part in parts]
+    found = f"{listed(said)} of the gradient" if said else "no token or kind of token stood out"
+    lacks = "There is no earlier profile to compare with; profile_every would give one."
+    return f"In the profile of step {after[-1].step}, {found}. {lacks}"

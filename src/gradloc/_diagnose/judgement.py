@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from gradloc._diagnose import progress
-from gradloc._diagnose.accepted import accepted_symptoms
+from gradloc._diagnose.accepted import accepted_symptoms, is_accepted
 from gradloc._diagnose.rule import Kind
 from gradloc._diagnose.rules import RULES
 from gradloc._diagnose.run import Evidence, Run
@@ -84,9 +84,7 @@ def _leading(run: Run, spikes: Spikes, plain_at: float) -> tuple[Evidence | None
         ),
         *((each, False, True) for each in recurring),
     ]
-    possible = [
-        each for each in candidates if (each[1] or each[0].since <= plain_at) and each[0].cause not in run.ignored
-    ]
+    possible = [each for each in candidates if (each[1] or each[0].since <= plain_at) and not is_accepted(run, each[0])]
     if not possible:
         return None, False
     evidence, exact, of_spikes = min(possible, key=lambda each: each[0].cause == "unknown")

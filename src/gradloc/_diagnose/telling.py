@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gradloc._diagnose import progress
-from gradloc._diagnose.accepted import accepted_symptoms
+from gradloc._diagnose.accepted import accepted_symptoms, is_accepted, repeats
 from gradloc._diagnose.advice import Option, advise
 from gradloc._diagnose.drift import DRIFTS
 from gradloc._diagnose.findings import Symptom
@@ -150,7 +150,8 @@ def _briefly(evidence: Evidence) -> str:
 
 def _others(run: Run, judgement: Judgement, causes: Sequence[Evidence]) -> list[str]:
     """One mistake often shows in several links of the chain, but a run can also have two."""
-    others = [each for each in causes if each.cause not in (judgement.cause, *run.ignored) and not each.misses]
+    others = [each for each in causes if each.cause != judgement.cause and not each.misses]
+    others = [each for each in others if not (is_accepted(run, each) or repeats(run, each))]
     said = [f"There are also signs of {_briefly(each)}" for each in others[:_MOST_OTHERS]]
     if rest := [each.cause for each in others[_MOST_OTHERS:]]:
         said.append(f"There are signs of {listed(rest)} too.")

@@ -84,12 +84,15 @@ class StepHandler:
             return Handled()
         self._learn_from_step()
         asked = every and self.step.global_step % every == 0
-        if (asked or measured.wants_profile) and self.batch.profile is None and measured.norm > 0:
+        swept = case.evidence.profile is not None
+        if (asked or (measured.wants_profile and not swept)) and self.batch.profile is None and measured.norm > 0:
             self._profile(charged=not asked)
         remedy = self._remedy("none", measured.layers)
         if judgement.verdict is Verdict.QUIET:
             return Handled(applied_norm=remedy.grad_norm)
-        self._write_ordinary(judgement, case, remedy)
+        record = self._write_ordinary(judgement, case, remedy)
+        if swept and self.batch.profile is None:  # Only rank 0 has its tokens' text.
+            self.state.diagnosis.note_profile(self._ranks.exchange(record and record.profile)[0], charged=False)
         return Handled(applied_norm=remedy.grad_norm, cause="ordinary")
 
     def _handle_spike(self, judgement: Judgement, so_far: Investigation) -> Handled:
@@ -205,7 +208,7 @@ class StepHandler:
         if charged:
             self.state.time_budget.charge(self._files.seconds, counts=False)
         self.batch.profile = self._ranks.exchange(self._files.write_profile(case.evidence.profile))[0]
-        self.state.diagnosis.note_profile(self.batch.profile, asked=not charged)
+        self.state.diagnosis.note_profile(self.batch.profile, charged=charged)
 
     def _remedy(self, action: str, norms: tuple[float, ...], passes: int = 0) -> Remedy:
         """Withhold the gradient, or apply LayerClip to it if that is on."""

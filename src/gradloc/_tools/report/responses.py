@@ -51,6 +51,12 @@ _WORST: _Choice = "with the lowest reward", lambda found: _rewarded(found)[0]
 
 # The troubles that can be seen in a text, and which response shows each, before and after.
 _CAUSES: dict[str, tuple[_Choice, _Choice]] = {
+    "competing_reward": (_BEST, _BEST),
+    "same_response": (_TYPICAL, _TYPICAL),
+    "dead_reward": (_BEST, _BEST),
+    "random_reward": (_BEST, _BEST),
+    "length_limit": (_TYPICAL, _TYPICAL),
+    "unloaded_engine": (_TYPICAL, _TYPICAL),
     "no_signal": (_TYPICAL, _TYPICAL),
     "unsampled_tokens": (_TYPICAL, _TYPICAL),
 }
