@@ -127,18 +127,23 @@ def attaching(folder, change=lambda trainer: None, subclass=lambda base: base, *
     return "\n".join(result.messages), len(result.applied)
 
 
-def test_all_refusals_come_together_with_their_reasons(ranks, tmp_path):
-    def change(trainer):  # neither DeepSpeed nor these optimizers are installed, so only the switches are set
+def test_a_remedy_is_refused_with_all_reasons_and_without_one_the_log_is_watched(ranks, tmp_path):
+    def change(trainer):  # Liger and these optimizers are not installed, so only the switches are set
         trainer.args.deepspeed, trainer.args.optim, trainer.loss_type = "zero3.json", "lomo", "new"
         trainer.args.use_liger_kernel, trainer.compute_liger_loss = True, None
+        trainer.train = lambda: None
 
-    ((text, _),) = ranks(1, lambda: attaching(tmp_path, change, on_spike="explode"))
-    for words in ("on_spike='explode'", "DeepSpeed keeps gradients", "optim=lomo", "loss_type=new", "Liger's fused"):
-        assert words in text
-    assert "attach returned" not in text
+    reasons = ("DeepSpeed keeps gradients", "optim=lomo", "loss_type=new", "Liger's fused")
+    for settings in ({"on_spike": "drop"}, {"on_spike": "skip"}, {"on_spike": "stop"}, {"layer_clip": True}):
+        ((text, _),) = ranks(1, lambda settings=settings: attaching(tmp_path, change, **settings))
+        ((name, value),) = settings.items()
+        assert all(words in text for words in (f"{name}={value} cannot work without the gradient", *reasons))
+        assert "attach returned" not in text
+    ((text, _),) = ranks(1, lambda: attaching(tmp_path, change, grad_norm_threshold="auto"))
+    assert all(words in text for words in ("watches only the metrics", *reasons, "attach returned"))
 
 
-def test_a_loss_that_cannot_be_tapped_is_refused_before_any_update(ranks, tmp_path):
+def test_a_loss_that_cannot_be_tapped_is_watched_by_its_log_and_refused_a_remedy(ranks, tmp_path):
     def on_its_own(base):
         from support.hosts.on_trl import OwnForward
 
@@ -151,10 +156,15 @@ def test_a_loss_that_cannot_be_tapped_is_refused_before_any_update(ranks, tmp_pa
 
         return Twice
 
-    ((text, steps),) = ranks(1, lambda: attaching(tmp_path, subclass=on_its_own))
+    ((text, steps),) = ranks(1, lambda: attaching(tmp_path, subclass=on_its_own, on_spike="skip"))
     assert "OwnForward calls _get_per_token_logps_and_entropies 0 times" in text and "attach returned" not in text
-    ((text, steps),) = ranks(1, lambda: attaching(tmp_path, subclass=twice))
+    ((text, steps),) = ranks(1, lambda: attaching(tmp_path, subclass=twice, on_spike="skip"))
     assert "Twice calls _get_per_token_logps_and_entropies 2 times" in text and steps == 0
+    for name, subclass in {"own": on_its_own, "twice": twice}.items():
+        ((text, steps),) = ranks(1, attaching, tmp_path / name, lambda _: None, subclass)
+        assert (text.count("watches only the metrics"), steps) == (1, 1) and "Training goes on" not in text
+        (line,) = map(json.loads, (tmp_path / name / "bisect_dump/health.jsonl").read_text().splitlines())
+        assert line["log_only"] and line["metrics"]["grad_norm"] > 0
 
 
 def test_mistakes_in_the_call_are_named(ranks, tmp_path):
@@ -178,12 +188,12 @@ def test_switched_off_it_does_nothing(ranks, tmp_path):
 @pytest.mark.parametrize(
     ("version", "words", "steps"),
     [
-        ("1.9.2", "TRL 1.9.2 is too old, and its losses weigh tokens in another way: run `pip install 'trl>=1.10", 0),
+        ("1.9.2", "TRL 1.9.2 is too old, and its losses weigh tokens in another way: run `pip install 'trl>=1.10", 1),
         ("1.14.2", "GradLoc: attached to trl 1.14.2", 1),
         ("1.100.0.dev0", "is untested, and its hooks may have moved. Tested: trl 1.10.0 to 1.21.0", 1),
     ],
 )
-def test_an_older_version_is_refused_and_a_newer_one_gets_a_warning(ranks, tmp_path, version, words, steps):
+def test_an_older_version_is_watched_by_its_log_and_a_newer_one_gets_a_warning(ranks, tmp_path, version, words, steps):
     def on_another_version():
         import trl
 
@@ -196,7 +206,7 @@ def test_an_older_version_is_refused_and_a_newer_one_gets_a_warning(ranks, tmp_p
     assert ("untested" in text) == ("untested" in words)
 
 
-def test_a_model_on_several_devices_is_refused(ranks, tmp_path):
+def test_a_model_on_several_devices_is_refused_a_remedy(ranks, tmp_path):
     """Without GPUs, the disk and the meta device are the second device."""
 
     def with_a_device_map(trainer):
@@ -208,7 +218,7 @@ def test_a_model_on_several_devices_is_refused(ranks, tmp_path):
         trainer.model.model.layers[-1].to("meta")
 
     for change, devices in ((with_a_device_map, "cpu, disk"), (by_hand, "cpu, meta")):
-        ((text, steps),) = ranks(1, attaching, tmp_path, change)
+        ((text, steps),) = ranks(1, lambda change=change: attaching(tmp_path, change, on_spike="drop"))
         assert f"spread over several devices ({devices})" in text and "CUDA_VISIBLE_DEVICES=0" in text
         assert "attach returned" not in text and steps == 0
 

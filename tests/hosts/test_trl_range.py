@@ -17,7 +17,7 @@ def test_the_range_is_the_one_that_is_installed_and_tested(ranks):
     def versions():
         import trl
 
-        from gradloc.hosts._trl_refusals import NEWEST, OLDEST
+        from gradloc.hosts._trl_limits import NEWEST, OLDEST
 
         return OLDEST, NEWEST, trl.__version__
 

@@ -6,9 +6,11 @@ from gradloc._diagnose.advice import Host
 from gradloc._record import Setup
 from gradloc._settings import Settings
 from gradloc.hosts._trl_host import SwiftHost, TrlHost
+from gradloc.hosts._trl_other_hosts import GrpoLogHost, OtherLogHost, RlooHost, RlooLogHost
 from gradloc.hosts._verl_host import PluginHost, VerlHost
 
-_HOSTS = {each.KIND: each for each in (VerlHost, PluginHost, TrlHost, SwiftHost)}
+_ON_TRL = (TrlHost, RlooHost, GrpoLogHost, RlooLogHost, OtherLogHost)
+_HOSTS = {each.KIND: each for each in (VerlHost, PluginHost, *_ON_TRL, SwiftHost)}
 
 
 def host_for(setup: Setup) -> Host:

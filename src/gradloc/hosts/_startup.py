@@ -22,6 +22,14 @@ def announce(rank: int, settings: Settings, *, name: str, version: str, tested: 
     )
 
 
+def announce_log_only(rank: int, settings: Settings, *, host: str, problems: Sequence[str]) -> None:
+    Log(rank).say(
+        f"attached to {host}, and watches only the metrics that it logs: {'; '.join(problems)}. It gives warnings and "
+        "a conclusion. It cannot see the gradient or single tokens, so it finds no spikes, takes no profiles, and "
+        f"misses the causes that only they show. The health log goes to {settings.bisect_dump_dir}"
+    )
+
+
 def stop_message(global_step: int, record: object) -> str:
     return (
         f"stopped the run before a spike at step {global_step} reached the weights. "

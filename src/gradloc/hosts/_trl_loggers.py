@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers.integrations import TensorBoardCallback, WandbCallback
 
+from gradloc._watcher.log_watcher import LogWatcher
 from gradloc._watcher.monitor import Monitor
 from gradloc.hosts._loggers import News, TextWriter
 
@@ -14,8 +15,8 @@ class TrainerLoggers:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._news, self._writer = trainer, News(), TextWriter()
 
-    def after_step(self, monitor: Monitor) -> None:
-        state, texts = self._trainer.state, self._news.after_step(monitor.said, monitor.conclusion)
+    def after_step(self, watcher: Monitor | LogWatcher) -> None:
+        state, texts = self._trainer.state, self._news.after_step(watcher.said, watcher.conclusion)
         for callback in self._trainer.callback_handler.callbacks if texts and state.is_world_process_zero else ():
             if isinstance(callback, TensorBoardCallback):
                 self._writer.to_tensorboard(callback.tb_writer, texts, state.global_step)

@@ -123,6 +123,21 @@ class Scene:
         return _fingerprint([(gradient, weights)]).tolist()
 
 
+class RlooScene(Scene):
+    """RLOO adds up a response's tokens, and has no importance weights."""
+
+    def weight(self, row):
+        return 1 / ROWS
+
+    def importance_weights(self, row):
+        return torch.ones(len(self.responses[row]))
+
+    def plant_token(self, row):
+        self.advantages[row] *= 3000
+        self.responses[row], self.tokens = self.responses[row][:1], {(row, 0)}
+        return self
+
+
 def _fingerprint(pairs):
     """A gradient's square and three projections. The weights give the directions, so any sharding adds up alike."""
     total = torch.zeros(4, dtype=torch.float64)
