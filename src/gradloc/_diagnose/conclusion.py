@@ -60,7 +60,7 @@ class RunDiagnosis:
             self._stopped = any(each.action == "stopped" for each in line.steps)
             if line.profile is not None:
                 self._take_profile(line.profile)
-        known = [each.since for each in (*run.symptoms.values(), *run.evidence.values())]
+        known = [each.since for each in run.symptoms.values()] + [each.since for each in run.evidence.values()]
         run.turning_points.take_in(row, run.series, known)
         self.onsets = []
         follow_reward(run)

@@ -92,7 +92,8 @@ class StepHandler:
             return Handled(applied_norm=remedy.grad_norm)
         record = self._write_ordinary(judgement, case, remedy)
         if swept and self.batch.profile is None:  # Only rank 0 has its tokens' text.
-            self.state.diagnosis.note_profile(self._ranks.exchange(record and record.profile)[0], charged=False)
+            profile = self._ranks.exchange(record.profile if record else None)[0]
+            self.state.diagnosis.note_profile(profile, charged=False)
         return Handled(applied_norm=remedy.grad_norm, cause="ordinary")
 
     def _handle_spike(self, judgement: Judgement, so_far: Investigation) -> Handled:
