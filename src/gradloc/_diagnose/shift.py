@@ -1,16 +1,17 @@
 """A symptom that is a change of level: when it begins, how far it goes, and when it is over."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from gradloc._diagnose.onset import onset
 from gradloc._diagnose.run import Episode, Run
 from gradloc._diagnose.series import KEPT, PATIENCE, Curve
-from gradloc._diagnose.trend import Window
+from gradloc._diagnose.trend import Trend, Window
 
 UP, DOWN = 1, -1
 _LEFT = 1 / 3  # a change is over once no more than this part of it is left, for this part of the time that it took
+_RARE = "validation"  # the metric that a whole run may have only a few values of
 
 Size = Callable[[Run, float, float], bool]
 """A test on the levels before and after."""
@@ -46,18 +47,15 @@ class Shift:
             if curve.row == run.row:
                 return self._follow(run, curve, episode)
             # A score that is taken rarely has no pace by which it could be late.
-            return episode if run[episode.metric].values or episode.metric == "validation" else None
+            return episode if run[episode.metric].values or episode.metric == _RARE else None
         for metric in self.metrics:
             if (curve := run.curves[metric]).row:
                 return self._find(run, metric, curve, quiet_since) if curve.row == run.row else None
         return None
 
     def _find(self, run: Run, metric: str, curve: Curve, quiet_since: float) -> Episode | None:
-        trend, least = curve.trend, math.log(self.factor) if self.factor else 0.0
-        for now in trend.fresh:
+        for earlier, now in self._changes(run, metric, curve.trend):
             if now.start <= quiet_since:  # it holds an episode that is over
-                break
-            if (earlier := trend.left_behind(now, self.sign, least)) is None:
                 continue
             before, after = curve.plain(earlier.mean), curve.plain(now.mean)
             if self.listed(run, before, after):
@@ -65,6 +63,15 @@ class Shift:
                 episode = Episode(metric, now.start, run.step, before, after, False, origin, self._surely(curve, now))
                 return self._dated(run, curve, replace(episode, matters=self._matters(run, curve, episode)))
         return None
+
+    def _changes(self, run: Run, metric: str, trend: Trend) -> Iterator[tuple[Window, Window]]:
+        """The earlier and the present window of each change that the last value shows."""
+        least = math.log(self.factor) if self.factor else 0.0
+        for now in trend.fresh:
+            if earlier := trend.left_behind(now, self.sign, least):
+                yield earlier, now
+        if metric == _RARE and self.sign == DOWN and (drop := trend.dropped(run.first_step, run.step)):
+            yield drop
 
     def _follow(self, run: Run, curve: Curve, episode: Episode) -> Episode | None:
         before, after = _levels(curve, episode)
@@ -80,14 +87,14 @@ class Shift:
                     return None
             elif self.sign * now.mean > episode.surest < (surest := self._surely(curve, now)):
                 episode.after, episode.surest = curve.plain(now.mean), surest
-        if episode.matters:
-            return episode
         # A mild change may have begun long before the one that it has now grown into.
-        if self._matters(run, curve, episode):
+        if not episode.matters and self._matters(run, curve, episode):
             return self._dated(run, curve, replace(episode, matters=True, seen=run.step))
-        if abs((episode.after or 0) - (episode.before or 0)) > 2 * episode.dated:
-            return self._dated(run, curve, episode)
-        return episode
+        if abs((episode.after or 0) - (episode.before or 0)) <= 2 * episode.dated:
+            return episode
+        # A longer slope shows better where it began. But no later turn for the worse takes an alarm's onset back.
+        dated = self._dated(run, curve, episode)
+        return replace(episode, dated=dated.dated) if episode.matters and dated.since > episode.since else dated
 
     def _surely(self, curve: Curve, window: Window) -> float:
         return self.sign * window.mean - curve.trend.margin(window)

@@ -26,6 +26,10 @@ _SKEW = 1.0  # that margins allow for. Rewards near the end of their range have 
 _FEW_VALUES = 12  # a noise that was estimated from n values counts 1 + this / n times, much as in Student's t
 _LASTING = 32  # an earlier level counts only if the run kept it for at least 1 / this of its length
 _CHOICE_ERRORS = 2  # the highest window is that whose mean is highest after this many standard errors are taken off
+_FEWEST_PROMPTS = 30  # in a usual validation set: a year of AIME
+_DROP_ERRORS = 3.5  # chance gives a drop of so many standard errors in about 1 of 4,000 scores
+_PERCENT = 100
+_PRINTED = 0.0005  # verl prints three decimals
 
 
 class Window(NamedTuple):
@@ -109,10 +113,11 @@ class Trend:
 
         The highest of n means of pure noise lies about sqrt(2 log n) standard errors up, and a run has many windows.
         """
-        square = 2 * math.log(math.e * self.count / window.size)
-        errors = math.sqrt(square) + _CAUTION
-        errors += _SKEW * (square - 1) / (6 * math.sqrt(window.size))  # by Cornish and Fisher
-        return errors * self._error(max(noise, window.noise), window.size)
+        return self._errors(window.size) * self._error(max(noise, window.noise), window.size)
+
+    def _errors(self, size: int) -> float:
+        square = 2 * math.log(math.e * self.count / size)
+        return math.sqrt(square) + _CAUTION + _SKEW * (square - 1) / (6 * math.sqrt(size))  # by Cornish and Fisher
 
     def _error(self, noise: float, size: float) -> float:
         return noise * (1 + _FEW_VALUES / self.count) / math.sqrt(size)
@@ -127,7 +132,38 @@ class Trend:
                 excess = change - self.margin(earlier, now.noise) - self.margin(now, earlier.noise)
                 if excess > most:
                     found, most = earlier, excess
-        return None if found and now.size == SHORTEST and self._has_been(now.mean, sign) else found
+        if found is None or (now.size == SHORTEST and self._has_been(now.mean, sign)) or self._by_chance(found, now):
+            return None
+        return found
+
+    def _by_chance(self, earlier: Window, now: Window) -> bool:
+        """A series of few different values, such as 1, 1, 1, 0, 0, 0, may not have shown its noise yet.
+
+        So the change itself counts as noise. It is in two second differences, whose variance is 6 times a value's.
+        """
+        values = self._noises[0].values
+        if len(set(values)) * SHORTEST > len(values):
+            return False
+        errors = sum(self._errors(each.size) * self._error(1, each.size) for each in (earlier, now))
+        return errors * math.sqrt(2 / 6 / (self.count - 2)) > 1
+
+    def dropped(self, start: int, step: int) -> tuple[Window, Window] | None:
+        """For a score that is taken rarely: its best level and its last value, if that alone shows a fall.
+
+        A few scores say little of their noise. But it is at most that of a share of a small set of prompts.
+        """
+        *values, last = self._noises[0].values
+        if not values or min(*values, last) < 0 or max(values) > _PERCENT:
+            return None
+        first = Window(start, step - 1, len(values), sum(values) / len(values), self.noise)
+        best = self.highest[0] if self.highest and self.highest[0].end < step else first
+        middle, top = (best.mean + last) / 2, 1 if max(values) <= 1 else _PERCENT
+        prompts = _prompts([each / top for each in (*values, last)])
+        by_sampling = _DROP_ERRORS * math.sqrt(max(middle * (top - middle), 0) / prompts * (1 + 1 / best.size))
+        by_noise = self.noise * (self._errors(1) + self._errors(best.size) / math.sqrt(best.size))
+        return (
+            (best, Window(step, step, 1, last, self.noise)) if best.mean - last > max(by_sampling, by_noise) else None
+        )
 
     def _has_been(self, level: float, sign: int) -> bool:
         """Whether single values went that far a while ago. Three such in a row can then be chance."""
@@ -175,6 +211,16 @@ class Trend:
         self._blocks = [list(blocks) for blocks in state["blocks"]]
         for name in _KEPT_WINDOWS:
             setattr(self, name, [Window(*each) for each in state[name]])
+
+
+def _prompts(shares: Sequence[float]) -> int:
+    """How few prompts a set may have had. The shares of a smaller set than is usual are multiples of 1 / its size."""
+    fitting = (
+        size
+        for size in range(1, _FEWEST_PROMPTS)
+        if all(abs(share - round(share * size) / size) <= _PRINTED for share in shares)
+    )
+    return next(fitting, _FEWEST_PROMPTS)
 
 
 _KEPT_WINDOWS = ("fresh", "first", "latest", "highest", "lowest")
