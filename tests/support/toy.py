@@ -32,6 +32,7 @@ class Toy:
         self.clip = clip
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0)
         settings = {"grad_norm_threshold": "auto", "on_spike": "drop", "bisect_dump_dir": folder} | settings
+        settings["ignore"] = ("weights_unchanged", *settings.get("ignore", ()))
         self.watcher = gradloc.Watcher(self.model, gradloc.Settings(**settings))
 
     def run(self, steps, **options):

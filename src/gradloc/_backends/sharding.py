@@ -80,6 +80,15 @@ class Sharding:
             places += [parameter.unsharded_accumulated_grad, None if gathered is None else gathered.grad]
         return places
 
+    def cleared_by_optimizer(self) -> list[Tensor]:
+        """Without the flat parameters whose views the optimizer holds. FSDP1 clears those only in a later pass."""
+        return [each for each in self.holders if getattr(each, "_params", None) is None]
+
+    @staticmethod
+    def gradient_of(holder: Tensor) -> Tensor | None:
+        """FSDP1 sets it aside during a backward pass."""
+        return getattr(holder, "_saved_grad_shard", holder.grad)
+
     def _gathered(self) -> Iterator[tuple[Any, Tensor | None]]:
         for state in (module._get_fsdp_state() for module in self._fsdp2):
             for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):

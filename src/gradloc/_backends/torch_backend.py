@@ -46,6 +46,8 @@ class TorchPass(RecordedPass):
     ) -> None:
         super().__init__(batch, guard)
         self.picks: Picks = {}
+        self.before_backward: Callable[[], None] | None = None
+        """Called when its first backward pass reaches the outputs."""
         self.after_backward: Callable[[], None] | None = None
         """Called when all of a backward pass has been handed to the device."""
         self.bypasses: Bypasses | None = None
@@ -70,6 +72,8 @@ class TorchPass(RecordedPass):
         return grad is None or (grad is seen() and grad._version != version and not bool(local(grad).any()))
 
     def _keep_cotangent(self, index: int, grad: Tensor | None) -> None:
+        if self.before_backward is not None and grad is not None and not self.had_backward:
+            self.before_backward()
         super()._keep_cotangent(index, grad)
         self._backward_ended = False
         if self.bypasses is not None:
@@ -120,6 +124,10 @@ class TorchBackend(Backend):
     @property
     def device(self) -> torch.device:
         return self._sharding.device
+
+    @property
+    def sharding(self) -> Sharding:
+        return self._sharding
 
     def share_rows_in(self, group: "dist.ProcessGroup | None") -> None:
         """Name this rank's sequence-parallel peers. They are consecutive ranks, and the first speaks for them."""

@@ -22,6 +22,16 @@ CauseName = Literal[
     "auxiliary_loss",
     "entropy_bonus",
     "step_size",
+    "length_limit",
+    "masked_responses",
+    "vanished_importance_weights",
+    "reference_mismatch",
+    "loss_mismatch",
+    "lost_micro_batches",
+    "gradient_not_cleared",
+    "weights_unchanged",
+    "weights_reset",
+    "update_rounded_away",
     "no_signal",
     "missing_reward",
     "advantage_outlier",
@@ -36,6 +46,12 @@ CauseName = Literal[
     "unknown",
 ]
 """Of a run or of a spike."""
+NO_REASON_FOR_SPIKES: tuple[CauseName, ...] = (
+    *("unknown", "nonfinite", "missing_reward", "length_limit", "masked_responses", "vanished_importance_weights"),
+    *("reference_mismatch", "loss_mismatch", "lost_micro_batches", "weights_unchanged", "weights_reset"),
+    "update_rounded_away",
+)
+"""Where one of these is a run's cause, it does not say why one step's gradient was large."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 from gradloc._diagnose import telling
 from gradloc._diagnose.accepted import accepted_symptoms, is_accepted
 from gradloc._diagnose.advice import Host, advise
+from gradloc._diagnose.cause import NO_REASON_FOR_SPIKES
 from gradloc._diagnose.drift import DRIFTS, Taken
 from gradloc._diagnose.findings import CauseFound, Symptom
 from gradloc._diagnose.intake import NONFINITE, WATCHED, stalled_since, take_in
@@ -181,7 +182,7 @@ class RunDiagnosis:
     def standing_cause(self) -> SpikeCause | None:
         """What is known to be wrong with the whole run. It is the likeliest reason for a spike."""
         found = (self.run.evidence.get(name) for name, rule in RULES.items() if rule.kind != Kind.OUTLOOK)
-        no_reason = ("unknown", "nonfinite", "missing_reward", *self.run.ignored)
+        no_reason = (*NO_REASON_FOR_SPIKES, *self.run.ignored)
         known = (each for each in found if each and each.cause not in no_reason)
         return next((SpikeCause(each.cause, each.explanation, each.advice) for each in known), None)
 

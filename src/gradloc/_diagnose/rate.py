@@ -16,6 +16,7 @@ class LearningRate:
     Attributes:
         scheduler: torch's schedulers keep their own copy of the peaks, which a checkpoint overwrites too.
         warm_up: while a schedule raises the rate, the part of its peak that it has reached; else 1.
+        now: the highest of the groups' rates at the latest optimizer step; None without an optimizer.
     """
 
     def __init__(self, optimizer: Any = None, scheduler: Any = None) -> None:
@@ -25,6 +26,7 @@ class LearningRate:
         self._in_force = self._configured
         self._resumed, self._last_rate = False, math.inf
         self.warm_up: float | None = None
+        self.now: float | None = None
 
     @property
     def _groups(self) -> list[dict[str, Any]]:
@@ -64,7 +66,7 @@ class LearningRate:
         rate = max((float(group["lr"]) for group in self._groups), default=0)
         if rate != self._last_rate and (peak := self.peak):
             self.warm_up = rate / peak if self._last_rate < rate < peak else 1.0
-        self._last_rate = rate
+        self._last_rate, self.now = rate, rate if self._groups else None
         return news
 
     def _after_resume(self, use_configured: bool) -> str | None:

@@ -23,6 +23,7 @@ from gradloc._measure.reduction import Reduction
 from gradloc._measure.step_sums import StepSums
 from gradloc._measure.update_size import UpdateSize
 from gradloc._probe.collectives import Collectives
+from gradloc._watcher.update_checks import UpdateChecks
 
 # Beyond this |cotangent| / weight, an overflow under a loss scale is the token's doing and not the scale's.
 _ORDINARY_COEFFICIENT = 50.0
@@ -102,6 +103,7 @@ class Measurement:
     health: list[float] | None
     update: list[float] | None
     along: list[float]
+    checks: list[float] | None
 
     @property
     def norm(self) -> float:
@@ -125,7 +127,7 @@ class Meter:
 
     def __init__(self, backend: Backend, log: Log) -> None:
         self._backend, self._log, self._ranks = backend, log, Collectives(backend)
-        self.reducer, self.update_size = StepReducer(), UpdateSize(backend)
+        self.reducer, self.update_size, self.checks = StepReducer(), UpdateSize(backend), UpdateChecks(backend)
         self._vector = torch.zeros(0, dtype=torch.float64, device="cpu")
         self._sizes: list[int] = []
 
@@ -133,7 +135,7 @@ class Meter:
         """Allocate the collective's vector ahead, so that a rank that runs out of memory can still take part."""
         backend = self._backend
         of_health = HealthSums.size(backend.topology.data_size)
-        self._sizes = [5, len(backend.layout.layers), step_sums.SIZE, of_health, UpdateSize.SIZE]
+        self._sizes = [5, len(backend.layout.layers), step_sums.SIZE, of_health, UpdateSize.SIZE, UpdateChecks.SIZE]
         if (len(self._vector), self._vector.device) != (sum(self._sizes), backend.device):
             self._vector = torch.zeros(sum(self._sizes), dtype=torch.float64, device=backend.device)
 
@@ -146,6 +148,7 @@ class Meter:
         host_norm: Tensor | float,
         wants_profile: bool,
         along: Tensor | None,
+        accumulated: Tensor | None,
     ) -> Measurement | Unmeasured:
         """A rank that fails still joins the collective, and rank 0 gives the warning.
 
@@ -154,11 +157,13 @@ class Meter:
             host_norm: what the host's own clipping found at the step before.
             wants_profile: rank 0's wish counts, since it rests on that rank's clock.
             along: values of this rank alone, to be read in the same wait.
+            accumulated: the recorder's sums.
         """
         self.prepare()
         backend, log, topology, fresh = self._backend, self._log, context.topology, context.conditions.fresh
         device, vector = self._vector.device, self._vector.zero_()
-        (measured, watched, scale, norm, wish), squares, for_trigger, for_health, for_update = vector.split(self._sizes)
+        flags, squares, for_trigger, for_health, for_update, for_checks = vector.split(self._sizes)
+        measured, watched, scale, norm, wish = flags
         with backend.guard:
             gradient = self._read_gradient(squares)
             if not passes:
@@ -176,6 +181,7 @@ class Meter:
                 for_health += on_device(reduction.for_health(held_out=held_out), device)
                 if fresh:
                     for_update += self.update_size.sums(gradient, scale)
+                for_checks += self.checks.sums(passes, gradient, accumulated, context.conditions, scale, context.number)
                 if misfit := passes[0].routes.misfit:
                     log.once_for_all("cannot use the rollout's routes", misfit)
             if reduction.health_guard.error is None:
@@ -185,7 +191,7 @@ class Meter:
 
         # Over the world: shards add up to the gradient, and data-parallel ranks' tokens to the mini-batch.
         values = iter(self._ranks.add_up(vector, along))
-        (able, with_health, scales, norms, wishes), layers, sums, health, update = (
+        (able, with_health, scales, norms, wishes), layers, sums, health, update, checks = (
             list(islice(values, size)) for size in self._sizes
         )
         if able < topology.size:
@@ -204,6 +210,7 @@ class Meter:
             along=list(values),
             health=health if whole else None,
             update=update if whole and fresh else None,
+            checks=checks if whole else None,
         )
 
     def _read_gradient(self, squares: Tensor) -> Shard:

@@ -174,6 +174,8 @@ class Monitor:
         action, limits = handled.action, judgement.limits
         if action == "none" and measured.must_be_withheld:
             action = self._withhold()
+        applied = action == "none" and 0 < norm < math.inf
+        self._meter.checks.take(measured.checks, applied=applied, rate=self._host.rate.now)
         self.overflowed = action == "none" and not math.isfinite(norm)
         self._norm_check.expect(handled.applied_norm)
         step = OptimizerStep(epoch, mini_batch, norm, defined(limits.norm), handled.spike, action, handled.cause)
@@ -218,6 +220,7 @@ class Monitor:
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         self._host.rate.note_resume()
+        self._meter.checks.forget()
         self._steps_in_epoch.clear()
         try:
             with self._ranks.together():
@@ -255,6 +258,7 @@ class Monitor:
         return StepContext(topology=topology, conditions=conditions, scaler=self._scaler, number=self._steps_finished)
 
     def _finish_unmeasured(self, step: Unmeasured, epoch: int, mini_batch: int) -> Outcome:
+        self._meter.checks.take(None, applied=False, rate=None)
         self.overflowed = not step.finite and self._scaler is not None
         if step.finite or self.overflowed:
             self._batch.unmeasured += 1
@@ -275,7 +279,13 @@ class Monitor:
         context = self._context(fresh=fresh)
         rows = self._keeper.begin(passes, state.global_step, state.attempt)
         measured = self._meter.measure(
-            passes, context, held_out=held_out, host_norm=host_norm, wants_profile=wish, along=rows
+            passes,
+            context,
+            held_out=held_out,
+            host_norm=host_norm,
+            wants_profile=wish,
+            along=rows,
+            accumulated=self._recorder.accumulated,
         )
         if isinstance(measured, Unmeasured):
             return measured
@@ -347,8 +357,12 @@ class Monitor:
     def _close_batch(self, host_metrics: Mapping[str, float], *, concludes: bool = True) -> dict[str, float]:
         batch, self._open_batch = self._open_batch, None
         self._recorder.end_batch()
+        checked = self._meter.checks.close()
         if batch is None or not batch.steps:
             return {}
+        if self.step_is_counted:  # its first step may be that of a resumed run
+            checked.pop("loss/reference_gap", None)
+        batch.extra |= checked
         with self._log.surviving("could not judge the run's health"):
             batch.measured = batch.health.metrics(host_metrics)
             self.state.trigger.estimator.learn(batch.health.advantage_bounds(len({step.epoch for step in batch.steps})))
