@@ -15,7 +15,6 @@ from gradloc._diagnose.wording import number, percent
 _LITTLE = 0.1  # of a batch. Methods that train on the least sure tokens alone still keep a fifth
 _MOST = 0.75  # of the responses, or of the prompts
 _COIN_TOSS = 0.4  # a loss that is unrelated to the advantages opposes half of them, and a sound one hardly any
-_FAR_KL = 0.05  # nats a token. Rounding gives under 0.005, and a first batch's own updates little more
 _SAME = 1e-6  # nats: two passes over the same weights
 _SHOWS = 1e-5  # a change of every weight by this much shows in the log-probs, in 16 bits too
 _TAKEN_BY = {
@@ -120,6 +119,8 @@ def vanished_importance_weights(run: Run) -> Found:
         return None
     if WATCHED not in run.values and run["truncated_share"].level() > _MOST:  # a trainer may average over no tokens
         return None
+    if "entropy_rise" in run.symptoms and not run.held("vanished_importance_weights"):  # that widens any gap
+        return None
     options = (
         Option("Sample from the whole distribution: top-p and top-k lower every token's ratio.", "sample_untruncated"),
         Option("Weight each token by its own ratio, and not by the product over its response.", "weights_by_token"),
@@ -133,15 +134,15 @@ def vanished_importance_weights(run: Run) -> Found:
     ), weights.began(lambda weight: weight < _LITTLE)
 
 
-@rule(Kind.INVARIANT, "reference_gap", "kl")
+@rule(Kind.INVARIANT, "reference_gap")
 def reference_mismatch(run: Run) -> Found:
-    """Only a run's first step can show it. It then stands for as long as the two are apart."""
-    if (series := run["reference_gap"]).values:
-        # The reference may be kept in 16 bits where the policy is not.
-        apart, words = series.last > max(AGREES_IN_16_BITS, 2 * (run["gap"].values or [0])[0]), "log-probs differ by"
-    else:  # elsewhere, a column of that name may hold a sum over the response, or another divergence
-        series = run["kl"]
-        apart, words = bool(run.host.KIND) and series.last > _FAR_KL, "KL divergence is"
+    """Only a run's first step can show it. It then stands for as long as the two are apart.
+
+    A trainer's own log is not used: its first row may not be a run's first step, and many healthy ones show a KL there.
+    """
+    series = run["reference_gap"]
+    # The reference may be kept in 16 bits where the policy is not.
+    apart = series.last > max(AGREES_IN_16_BITS, 2 * (run["gap"].values or [0])[0])
     if not apart or not (run.held("reference_mismatch") or (len(series.values) == 1 and run.step <= 1)):
         return None
     advice = (
@@ -150,7 +151,7 @@ def reference_mismatch(run: Run) -> Found:
     )
     return Cause(
         "reference_mismatch",
-        f"The reference differs from the policy before any update: at the first step their {words} "
+        f"The reference differs from the policy before any update: at the first step their log-probs differ by "
         f"{number(series.first[0])} nats a token. The KL term pulls the policy towards another model.",
         (Option(advice),),
     ), series.steps[0]

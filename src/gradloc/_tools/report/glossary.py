@@ -96,7 +96,7 @@ EVIDENCE = {
     "length_limit": ("truncated_share", "carrying_share"),
     "masked_responses": ("masked_share",),
     "vanished_importance_weights": ("importance_weight",),
-    "reference_mismatch": ("reference_gap", "kl"),
+    "reference_mismatch": ("reference_gap",),
     "loss_mismatch": ("opposed_share", "no_gradient_share"),
     "lost_micro_batches": ("cleared_share", "no_backward_share"),
     "gradient_not_cleared": ("carried_over_share",),
