@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from gradloc._tools.demo.cases import update_mistakes
 from gradloc._tools.demo.cases.mistakes import CASES, LATE_START, Case
 from gradloc._tools.demo.cases.recipe import Recipe
 
@@ -58,6 +59,7 @@ HEALTHY = {
     "cold start": partial(ColdStart, steps=50),
     "warm-up": partial(Recipe, steps=40, rate=2, warm_up=30, mini_batches=4),
     "solved, sorted by length": partial(Recipe, **_SOLVED),
+    **update_mistakes.TWINS,
 }
 # The hardest healthy arm, as other people set it up.
 VARIANTS = {

@@ -119,7 +119,8 @@ def vanished_importance_weights(run: Run) -> Found:
         return None
     if WATCHED not in run.values and run["truncated_share"].level() > _MOST:  # a trainer may average over no tokens
         return None
-    if "entropy_rise" in run.symptoms and not run.held("vanished_importance_weights"):  # that widens any gap
+    # A gradient that is gone makes no reward fall. A collapse, though, widens the gap and takes the weights with it.
+    if progress.sagging(run) and not run.held("vanished_importance_weights"):
         return None
     options = (
         Option("Sample from the whole distribution: top-p and top-k lower every token's ratio.", "sample_untruncated"),

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Generator, Tensor, nn
 from verl.trainer.ppo.core_algos import agg_loss, register_policy_loss
 
+from gradloc._tools.demo.cases import update_mistakes as updates
 from gradloc._tools.demo.cases.recipe import Batch, Recipe
 from gradloc._tools.demo.cases.rollout import Rollout, Sampling
 from gradloc._tools.demo.cases.tasks import FOREIGN, PAD
@@ -259,4 +260,13 @@ CASES = {
     "unclamped_ratio_fp16": Case(UnclampedRatioInFloat16, "nonfinite"),
     "zero_accumulation": Case(ZeroAccumulation, "nonfinite"),
     "z_loss": Case(ZLoss, "auxiliary_loss"),
+    "tight_limit": Case(updates.FarTooTightLimit, "length_limit", can_start_late=False),
+    "other_reference": Case(updates.OtherReference, "reference_mismatch", can_start_late=False),
+    "inverted_ratio": Case(updates.InvertedRatio, "loss_mismatch"),
+    "cleared_micro_batches": Case(updates.ClearedMicroBatches, "lost_micro_batches"),
+    "never_cleared": Case(updates.NeverCleared, "gradient_not_cleared"),
+    "orphaned_optimizer": Case(updates.OrphanedOptimizer, "weights_unchanged"),
+    "layers_left_out": Case(updates.LayersLeftOut, "weights_unchanged"),
+    "reloaded_weights": Case(updates.ReloadedWeights, "weights_unchanged"),
+    "no_master_copy": Case(updates.NoMasterCopy, "update_rounded_away", can_start_late=False),
 }
