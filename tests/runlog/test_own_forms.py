@@ -7,6 +7,7 @@ import pytest
 from support.logs import read, series
 
 from gradloc._runlog.errors import NoLog, Unusable
+from gradloc._runlog.metrics import Columns
 
 REWARDS = {step: step / 8 for step in range(1, 7)}
 ROWS = [{"step": step, "reward": reward} for step, reward in REWARDS.items()]
@@ -71,3 +72,21 @@ def test_sft_and_dpo_are_not_judged_as_rl(tmp_path, column):
     state = {"log_history": [{"step": step, "loss": 1 / step, column: 0.5} for step in REWARDS]}
     with pytest.raises(NoLog, match="SFT or DPO"):
         read(tmp_path, json.dumps(state))
+
+
+@pytest.mark.parametrize(
+    "metric, columns",
+    [
+        ("reward", ["rollout/mean_reward", "train_reward_mean", "meanReward", "metrics/reward", "returns_mean"]),
+        ("reward_std", ["train/std_reward", "batch_reward_std"]),
+        ("entropy", ["train_entropy", "loss/entropy", "policy/entropy_avg", "Avg Token Entropy"]),
+        ("length", ["Avg Length", "gen/length_mean", "avg_response_tokens", "len", "train_response_length"]),
+        ("kl", ["train_kl", "meanKL", "actor/kl_div"]),
+        ("grad_norm", ["gnorm", "train_grad_norm"]),
+        ("validation", ["valid_acc", "eval/mean_accuracy", "val/avg_score"]),
+        (None, ["num_tokens", "tokens", "episode_length", "prompt_length/mean", "format_reward", "policy_kl"]),
+        (None, ["mean_token_accuracy", "critic/returns/mean", "entropy_coef", "kl_coef", "length_reward"]),
+    ],
+)
+def test_words_that_change_nothing_may_stand_around_a_name(metric, columns):
+    assert {column: Columns().metric_of(column) for column in columns} == dict.fromkeys(columns, metric)

@@ -38,6 +38,18 @@ def _own(name: str, words: str, column: str) -> Metric:
     return Metric(name, words, (f"gradloc/{column}",))
 
 
+def _worded(core: str) -> str:
+    """A name from someone's own loop: `core`, among words that change nothing, as in `rollout/meanReward`."""
+    filler = (
+        "(?:mean|avg|average|train|training|rollouts?|metrics|stats|batch|step|episode|group|actor|policy|grpo|ppo|rl"
+        "|raw|token|responses?|resp|completions?|gen|generation|output)"
+    )
+    return f"(?:{filler}{_GAP})*(?:{core})(?:{_GAP}{filler})*"
+
+
+_GAP = "[_/ .-]?"
+_SCORE = f"rewards?|scores?|acc|accuracy|success{_GAP}rate|pass[@_]?1"
+
 # GradLoc's own column comes first, so that a log gives the conclusion that training gave. Then verl's, TRL's and
 # ms-swift's, and the names that people give in their own loops.
 _TABLE = (
@@ -48,7 +60,9 @@ _TABLE = (
         *("(mean|avg|average|train|total)[_ ]rewards?", "rewards?[_/ ](mean|avg|total)", "rewards", "score"),
         *("(rollout|episode)/(raw_)?reward([_/]mean)?", "reward/(overall|avg_raw_reward)", "env/all/reward/total"),
         *("(mean|avg)_scores?", "scores", "(mean|avg)_(train|total|episode)_reward", "episode_reward", "reward_score"),
+        *(_worded(f"(total{_GAP})?rewards?({_GAP}total)?"), _worded("returns?|scores?")),
         "(train[_ ])?(acc|accuracy|success_rate)",
+        _worded(f"success{_GAP}rate"),
     ),
     _metric(
         "reward_std",
@@ -56,7 +70,7 @@ _TABLE = (
         "gradloc/health/reward_std",
         "rewards?[_/ ]std",
         "std_reward",
-        "(group_|rollout/)reward_std",
+        _worded(f"rewards?{_GAP}std|std{_GAP}rewards?"),
     ),
     _metric("reward_min", "lowest reward", "critic/score/min", "critic/rewards/min", "min_reward", "reward/min"),
     _metric("reward_max", "highest reward", "critic/score/max", "critic/rewards/max", "max_reward", "reward/max"),
@@ -74,22 +88,23 @@ _TABLE = (
         "(?:eval|val|validation|test)[_/ ](?:acc|accuracy|score|reward)",
         "(?:eval|val|validation|test)[_/ ](?:(?:mean|avg)_reward|reward[_/](?:mean|score)|success_rate|pass@?1)",
         *("(?:eval/)?eval_(.+)_pass1", "eval/(.+)_pass1", "eval[_/]objective/scores", "val/(.+)/test_score"),
+        f"(?:eval|val|valid|validation|test){_GAP}{_worded(_SCORE)}",
         parts="several",
     ),
     _metric(
         "entropy",
         "entropy",
         *("gradloc/health/entropy", "actor/entropy", "actor/entropy_loss", "entropy", "entropy/mean"),
-        *("policy/entropy_avg", "(mean|avg|token|policy)_entropy", "entropy_(mean|avg)"),
-        *("policy/(policy_)?entropy", "optim/entropy", "(mean|avg)_token_entropy", "actor/entropy/mean"),
+        *("(optim|loss|losses)/entropy", _worded("entropy")),
     ),
     _metric(
         "length",
         "response length",
         *("gradloc/health/response_length", "response_length/mean", "completions/mean_length", "completion_length"),
-        "((mean|avg)_)?(response|completion)_len(gth)?(_mean|_avg)?",
-        "(rollout/)?((mean|avg|average)[_ ])?(resp|response|completion|gen|generation|output)[_ ]len(gths?)?(_mean)?",
-        *("(mean|avg)_len(gth)?", "length", "val/sequence_lengths", "env/all/ac_tokens_per_turn"),
+        _worded(f"(resp|response|completion|gen|generation|output){_GAP}len(gths?)?"),
+        *("val/sequence_lengths", "env/all/ac_tokens_per_turn"),
+        # An episode's length counts turns, and tokens that are no mean are those of a whole batch.
+        f"(?!.*episode)(?:{_worded('len(gths?)?')}|(?=.*(mean|avg)){_worded('tokens')})",
     ),
     _metric("longest", "longest response", "response_length/max", "completions/max_length"),
     _metric(
@@ -104,7 +119,7 @@ _TABLE = (
         "gradloc/grad_norm",
         "actor/grad_norm",
         "grad(ient)?[_ ]?norm",
-        "(actor_|policy/(raw_)?)grad_norm",
+        _worded(f"(optim/)?(grad(ient)?{_GAP}|g)norm"),
     ),
     _metric("loss", "loss", "actor/pg_loss", "loss", "(train|training|policy|pg)[_ ]loss"),
     _metric(
@@ -112,6 +127,7 @@ _TABLE = (
         "KL divergence from the reference",
         *("actor/kl_loss", "actor/reward_kl_penalty", "critic/kl", "kl", "kl_(loss|div|divergence)"),
         *("(mean|avg|ref)_kl", "kl[_/](mean|ref)", "kl divergence", "algorithm/kl"),
+        f"(?!.*(ppo|policy|rollout)){_worded(f'kl({_GAP}div(ergence)?)?')}",
     ),
     _metric(
         "update_kl", "KL divergence from the old policy", "actor/ppo_kl", "ppo_kl", "policy/approxkl_avg", "approx_?kl"

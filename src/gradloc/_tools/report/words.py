@@ -296,11 +296,11 @@ def summary(run: Run) -> str:
     if run.is_empty:
         if run.skipped:
             return f"Nothing in {run.folder} could be read."
-        return (
+        own = (
             f"No records ({RECORDS}) and no {HEALTH_FILE} in {run.folder}. GradLoc writes them to bisect_dump_dir, on "
-            "the node of rank 0, once actor_rollout_ref.actor.grad_norm_threshold is auto or a number. "
-            + " ".join(run.log.notes)
-        ).strip()
+            "the node of rank 0, once actor_rollout_ref.actor.grad_norm_threshold is auto or a number."
+        )
+        return " ".join([*run.log.notes, own])
     if not run.watched:
         return f"{count(len(run.steps), 'logged step')}."
     total = len(run.alarms) + len(run.unrecorded)
