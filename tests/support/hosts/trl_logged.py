@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import trl
+from accelerate import DistributedType, PartialState
 from datasets import Dataset
 
 from gradloc._tools.demo.tiny_model import END, tiny_model, tiny_tokenizer
@@ -56,6 +57,17 @@ def grpo_with_a_new_loss(folder, **config):
     trainer = grpo(folder, **config)
     trainer.loss_type = Newer(trainer.loss_type)
     return trainer
+
+
+def grpo_on_deepspeed(folder, stage, **config):
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__ = {}  # so it uses gloo, and does not first compile collectives of its own
+    automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    zero = dict.fromkeys(automatic, "auto") | {"zero_optimization": {"stage": stage}}
+    # accelerate uses DeepSpeed only without use_cpu, and then finds no backend for a CPU.
+    with mock.patch.object(PartialState, "_prepare_backend", return_value=("gloo", DistributedType.MULTI_CPU)):
+        return grpo(folder, deepspeed=zero, use_cpu=False, optim="adamw_torch", **config)
 
 
 def distillation(folder, **config):
