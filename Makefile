@@ -35,7 +35,7 @@ OLDEST_TRL := $(shell sed -n 's/.*"trl>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 SCRIPTS := .ci/run $(wildcard *.sh)
 
 .PHONY: setup demo bench study lint check test test-main test-core test-launch test-rest test-hosts test-oldest-trl
-.PHONY: test-megatron test-megatron-patched test-megatron-plugin install-vllm test-vllm
+.PHONY: test-megatron test-megatron-patched test-megatron-plugin install-vllm test-vllm test-deepspeed
 
 ENGINE_VENV := $(or $(if $(filter transformers,$(ENGINE)),$(VENV)),$(if $(filter vllm,$(ENGINE)),$(VLLM_VENV)),\
 	$(error there is no engine '$(ENGINE)'; give ENGINE=vllm, or leave it out))
@@ -99,7 +99,7 @@ test-main test-core test-launch test-rest: $(call ready,$(VENV))
 check: lint
 	$(BIN)/python -m pytest -m "not slow" $(PYTEST_ARGS)
 
-test-hosts: $(HOSTS_VENV)/.installed $(if $(filter tests% -k%,$(PYTEST_ARGS)),,test-oldest-trl)
+test-hosts: $(HOSTS_VENV)/.installed $(if $(filter tests% -k%,$(PYTEST_ARGS)),,test-oldest-trl test-deepspeed)
 	$(HOSTS_VENV)/bin/python -m pytest -o testpaths=tests/hosts $(PYTEST_ARGS)
 
 test-megatron: test-megatron-patched test-megatron-plugin
@@ -110,6 +110,16 @@ test-megatron-patched test-megatron-plugin:
 
 test-vllm: $(VLLM_VENV)/.installed
 	$(VLLM_VENV)/bin/python -m pytest tests/on_vllm $(PYTEST_ARGS)
+
+# accelerate imports DeepSpeed wherever it can, so that too lies off the path. Nothing of it is compiled.
+$(HOSTS_VENV)/deepspeed/.installed: constraints/hosts.txt | $(HOSTS_VENV)/.installed
+	DS_BUILD_OPS=0 $(HOSTS_VENV)/bin/python -m pip install --disable-pip-version-check --quiet --no-deps --upgrade \
+		--no-build-isolation --target $(@D) --constraint $< deepspeed hjson ninja py-cpuinfo
+	@touch $@
+
+test-deepspeed: $(HOSTS_VENV)/deepspeed/.installed
+	PYTHONPATH="$(abspath $(<D))$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(HOSTS_VENV)/bin/python -m pytest tests/hosts/test_trl_deepspeed.py $(PYTEST_ARGS)
 
 # The oldest TRL that GradLoc accepts is installed alone, and goes before the environment's own on the path.
 build/trl-%/.installed: | $(HOSTS_VENV)/.installed
