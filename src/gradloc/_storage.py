@@ -109,7 +109,7 @@ class DumpFolder:
         space = min(_RESPONSES_SHARE * self._limit, self._limit - sum(files.values())) - len(data)
         if space >= 0:
             self._thin(responses, space, _MOST_RESPONSE_FILES - 1)
-            with _draft(self.path, data, durable=False) as draft:
+            with _draft(self.path, data) as draft:
                 draft.replace(self.path / responses_name(kept.global_step, kept.attempt, near_onset=kept.near_onset))
 
     def append_health(self, line: HealthLine) -> None:
@@ -255,15 +255,14 @@ def _wait_for_other_writers(log: BinaryIO) -> None:
 
 
 @contextmanager
-def _draft(folder: Path, data: bytes, *, durable: bool = True) -> Iterator[Path]:
-    """The data under a name that no reader looks for. Only for what is `durable` does training wait for the disk."""
+def _draft(folder: Path, data: bytes) -> Iterator[Path]:
+    """The data on disk, under a name that no reader looks for."""
     draft = folder / f".draft-{uuid.uuid4().hex}"
     try:
         with open(draft, "xb") as file:
             file.write(data)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
+            file.flush()
+            os.fsync(file.fileno())
         yield draft
     finally:
         draft.unlink(missing_ok=True)

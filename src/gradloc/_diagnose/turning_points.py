@@ -82,7 +82,8 @@ class TurningPoints:
         return {key: (before[key], now) for key, now in self._settings.items() if before.get(key, now) != now}
 
     def _new_sources(self, row: Row) -> list[Event]:
-        present = {key.partition("/")[2] for key, value in row.values.items() if _is_source(key, value)}
+        keys = [key for key in row.values if key.startswith(_SOURCES)]
+        present = {key.partition("/")[2] for key in keys if _is_present(key, row.values[key])}
         if not present:
             return []
         for name in sorted(present.difference(self._sources))[: _MOST_SOURCES - len(self._sources)]:
@@ -122,8 +123,8 @@ class TurningPoints:
         self._newcomers = {name: list(each) for name, each in state["newcomers"].items()}
 
 
-def _is_source(key: str, value: float) -> bool:
-    return key.startswith(_SOURCES) and math.isfinite(value) and (value > 0 or not key.startswith(_SOURCES[0]))
+def _is_present(key: str, value: float) -> bool:
+    return math.isfinite(value) and (value > 0 or not key.startswith(_SOURCES[0]))
 
 
 def _jumps(row: Row, series: Mapping[str, Series]) -> Iterator[str]:
