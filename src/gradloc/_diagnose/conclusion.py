@@ -13,6 +13,7 @@ from gradloc._diagnose.drift import DRIFTS, Taken
 from gradloc._diagnose.findings import CauseFound, Symptom
 from gradloc._diagnose.intake import NONFINITE, WATCHED, stalled_since, take_in
 from gradloc._diagnose.judgement import Judgement, causes_found, judge
+from gradloc._diagnose.parts import follow_parts
 from gradloc._diagnose.profile_schedule import Schedule, hints_at_drift
 from gradloc._diagnose.progress import follow_reward, risen, sagging
 from gradloc._diagnose.rule import Kind
@@ -65,6 +66,7 @@ class RunDiagnosis:
         run.turning_points.take_in(row, run.series, known)
         self.onsets = []
         follow_reward(run)
+        follow_parts(run)
         self._watch_symptoms()
         self._spikes.take_in(run, line)
         self._apply_rules()

@@ -20,8 +20,11 @@ MEASURED_MOVE, ESTIMATED_MOVE = "_measured_move", "_estimated_move"
 """The KL divergence by which a batch's updates moved the policy."""
 EQUAL_REWARDS, ZERO_NORM, OVERFLOWS = "equal_rewards", "zero_norm", "overflows"
 """Streaks: of steps in which no prompt's rewards differ, of norms of 0, and of routine overflows."""
+SHARE = "source_share/"
+"""Before a data source's name: the series of its share, and in the totals the sum of that."""
 
 _BREAKS = ("loss", "reward", "entropy")  # a NaN here is never routine, unlike one in the norm under float16
+_CONSOLE = 0.00051  # what rounding to three decimals can change
 _BEYOND = 5  # a standing difference swings from step to step by less than this factor
 _MOSTLY = 0.75  # of the updates, or of the prompts: with more of them lost or equal, little is left to train on
 
@@ -32,11 +35,21 @@ def take_in(run: Run, row: Row) -> None:
         values[WATCHED] = 1
         if steps and all(each.epoch for each in steps):  # each epoch is a global step, and repeats the same rewards
             values.pop("reward", None)
+        # verl logs a score after one step, and GradLoc gets it with the next. Both logs together have it twice.
+        last = run["validation"]
+        if (
+            last.row == run.row
+            and last.wait != 1
+            and math.isclose(values.get("validation", math.nan), last.last, abs_tol=_CONSOLE)
+        ):
+            del values["validation"]
     equal, norm = _rewards_are_equal(values), values.get("grad_norm")
     if norm is not None and not equal:
         values[NORM] = norm
     previous = run.step
     run.advance(row.step, values)
+    for name in [name for name in values if name.startswith(SHARE) and name in run.series]:
+        run.count(name, run.series[name].last)
     if equal is not None:
         run.streak(EQUAL_REWARDS).add(row.step, holds=equal)
     # A row may have the last step's norm beside the mean share of several steps.

@@ -9,6 +9,8 @@ from gradloc._diagnose.trend import SHORTEST
 
 COLD_START = 30
 """The steps that a run is given to show progress, or to find its first differing rewards."""
+DATA_SINCE, EARLIER_START, EARLIER_END = "data_since", "earlier_start", "earlier_end"
+"""Totals: the step at which the data last got harder, and the reward's rise before that, if it had risen."""
 _LEAST_FALL = 0.4  # of the deviation of single rewards: an accuracy going from 60% to 40%, 95% to 82%, or 8% to 0
 _LEAST_LOSS = 0.1  # of a validation score. Those of healthy real runs wander by up to half of this
 _UNDONE = 1 / 3  # of what a run had gained. After a large gain, a small loss is no failure
@@ -72,12 +74,27 @@ def hidden_gain(run: Run, metric: str) -> float | None:
 
 def risen(run: Run) -> str | None:
     """The score that shows progress, if one does."""
-    return next((each for each in ("reward", "validation") if run.totals.get(f"{each}_rose")), None)
+    earlier = "reward" if EARLIER_START in run.totals else None
+    return next((each for each in ("reward", "validation") if run.totals.get(f"{each}_rose")), earlier)
+
+
+def earlier_rise(run: Run) -> tuple[float, float] | None:
+    """From where to where the reward rose, if that was only before the data got harder."""
+    if EARLIER_START not in run.totals or run.totals.get("reward_rose") or run.totals.get("validation_rose"):
+        return None
+    return run.totals[EARLIER_START], run.totals[EARLIER_END]
+
+
+def validation_rose_since(run: Run, step: int) -> bool:
+    scores = run["validation"]
+    return bool(run.totals.get("validation_rose")) and scores.last > max(
+        scores.until_step(step) or scores.first[:1] or [0]
+    )
 
 
 def old_enough(run: Run, values: int) -> bool:
     """Whether a lack of progress in that many values means something. A log may have a row only every ten steps."""
-    return values >= PATIENCE and run.step - run.first_step + 1 >= COLD_START
+    return values >= PATIENCE and run.step - run.totals.get(DATA_SINCE, run.first_step) + 1 >= COLD_START
 
 
 def least_fall(run: Run, metric: str, before: float) -> float:

@@ -179,7 +179,7 @@ class Run:
         for name, each in state["series"].items():
             self.series.setdefault(name, Series()).load_state_dict(each)
         for name, each in state["curves"].items():
-            self.curves[name].load_state_dict(each)
+            self.curves.setdefault(name, Curve(by_factor=False)).load_state_dict(each)  # reward parts have one too
         self.streaks = {name: Streak(**each) for name, each in state["streaks"].items()}
         self.symptoms = {name: Episode(**each) for name, each in state["symptoms"].items()}
         self.totals, self.ended, self.evidence = (

@@ -80,6 +80,10 @@ class Series:
     def from_step(self, step: int) -> list[float]:
         return [value for each, value in zip(self.steps, self.values, strict=True) if each >= step]
 
+    def until_step(self, step: int) -> list[float]:
+        """The kept values from before that step."""
+        return [value for each, value in zip(self.steps, self.values, strict=True) if each < step]
+
     def state_dict(self) -> dict[str, Any]:
         return {name: list(value) if isinstance(value, list) else value for name, value in vars(self).items()}
 

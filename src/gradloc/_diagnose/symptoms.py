@@ -8,13 +8,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gradloc._diagnose import progress
+from gradloc._diagnose import data, progress
 from gradloc._diagnose.advice import Host, Option
 from gradloc._diagnose.cause import CAP_WEIGHTS, lower_rate
 from gradloc._diagnose.findings import SymptomName
 from gradloc._diagnose.intake import NONFINITE, NORM, OVERFLOWS, ZERO_NORM, overflows_are_routine
 from gradloc._diagnose.progress import COLD_START
 from gradloc._diagnose.run import Episode, Run
+from gradloc._diagnose.selection import note_pushers, pushers
 from gradloc._diagnose.series import KEPT, PATIENCE
 from gradloc._diagnose.shift import DOWN, UP, Shift, always
 from gradloc._diagnose.trend import SHORTEST
@@ -58,6 +59,9 @@ class SymptomRule:
     company: tuple[SymptomName, ...] = ()
 
     def tell(self, run: Run, episode: Episode) -> str:
+        return self._change(run, episode) + pushers(run, self.name)
+
+    def _change(self, run: Run, episode: Episode) -> str:
         if callable(self.words):
             return self.words(run, episode)
         before, after = episode.before or 0, episode.after or 0
@@ -102,7 +106,8 @@ def _reward_fall(run: Run, episode: Episode | None, quiet_since: float) -> Episo
     if episode is None and run.evidence and "reward_fall" not in run.ended and (early := progress.fell_at_once(run)):
         since, before, after = early
         return Episode("reward", since, run.step, before, after, True, run.first_step, -after)
-    return _REWARD_FALLS(run, episode, quiet_since)
+    fall = _REWARD_FALLS(run, episode, quiet_since)
+    return fall if fall is not None and data.stands(run, fall, new=episode is None) else None
 
 
 REWARD_FALL = SymptomRule(
@@ -134,7 +139,7 @@ def _no_progress(run: Run, episode: Episode | None, quiet_since: float) -> Episo
     metric = "reward" if "reward" in run.series else "validation"
     if run.fell or progress.risen(run) or not progress.old_enough(run, run.curves[metric].trend.count):
         return None
-    episode = episode or Episode(metric, run.first_step, run.step)
+    episode = episode or Episode(metric, int(run.totals.get(progress.DATA_SINCE, run.first_step)), run.step)
     trend = run.curves[episode.metric].trend
     episode.before, episode.after = trend.first[-2].mean, trend.latest[-2].mean
     return episode
@@ -184,6 +189,16 @@ ENTROPY_COLLAPSE = SymptomRule(
 )
 
 
+def _with_pushers(name: SymptomName, watch: Watch) -> Watch:
+    def watched(run: Run, episode: Episode | None, quiet_since: float) -> Episode | None:
+        found = watch(run, episode, quiet_since)
+        if found is not None and episode is None:
+            note_pushers(run, name, found.since)
+        return found
+
+    return watched
+
+
 def _at_the_limit(run: Run, before: float, after: float) -> bool:
     """For a log without the share of truncated responses: a mean that stands still at its highest is the limit."""
     lengths = run["length"].values
@@ -194,23 +209,25 @@ _RUNS_ON = (
     "Read how the long responses end. If they repeat themselves, resume from before, and give responses that reach "
     "the limit the lowest reward. If they are still reasoning, raise the length limit."
 )
+_LONGER = Shift(("length",), UP, factor=math.sqrt(_CLEAR), matters=_at_the_limit)
 LENGTH_GROWTH = SymptomRule(
     "length_growth",
     ("length",),
-    Shift(("length",), UP, factor=math.sqrt(_CLEAR), matters=_at_the_limit),
+    _with_pushers("length_growth", _LONGER),
     _ROSE,
     _advice(_RUNS_ON),
 )
 
+_SHORTER = Shift(
+    ("length",),
+    DOWN,
+    factor=2,
+    matters=lambda run, before, after: after < _FEW_TOKENS < before / _CLEAR or after < before / TENFOLD / _CLEAR,
+)
 LENGTH_COLLAPSE = SymptomRule(
     "length_collapse",
     ("length",),
-    Shift(
-        ("length",),
-        DOWN,
-        factor=2,
-        matters=lambda run, before, after: after < _FEW_TOKENS < before / _CLEAR or after < before / TENFOLD / _CLEAR,
-    ),
+    _with_pushers("length_collapse", _SHORTER),
     _FELL,
     _advice(
         "Read the short responses. If they skip the work, look for what rewards that: a length penalty, a format "
@@ -254,7 +271,7 @@ TRUNCATION = SymptomRule(
     "truncation",
     ("truncated_share",),
     # Some tasks are learnt in spite of a limit that cuts nearly all responses off from the start.
-    _or_from_the_start(_MORE_TRUNCATED, _NEARLY_ALL, matters=False),
+    _with_pushers("truncation", _or_from_the_start(_MORE_TRUNCATED, _NEARLY_ALL, matters=False)),
     _truncation_words,
     _advice(_RUNS_ON),
 )
@@ -386,7 +403,7 @@ _ALL = (
 SYMPTOMS: dict[str, SymptomRule] = {each.name: each for each in _ALL}
 CURVES = {
     metric: watch.factor is not None
-    for watch in (_REWARD_FALLS, _MORE_TRUNCATED, _MORE_KL, *(each.watch for each in _ALL))
+    for watch in (_REWARD_FALLS, _LONGER, _MORE_TRUNCATED, _MORE_KL, *(each.watch for each in _ALL))
     if isinstance(watch, Shift)
     for metric in watch.metrics
 }

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gradloc._diagnose import progress
+from gradloc._diagnose import data, parts, progress
 from gradloc._diagnose.accepted import accepted_symptoms, is_accepted, repeats
 from gradloc._diagnose.advice import Option, advise
 from gradloc._diagnose.drift import DRIFTS
@@ -49,6 +49,7 @@ def conclude(
     sentences = {"too_early": _too_early, "healthy": _healthy, "flat": _flat}[judgement.state](run)
     if accepted := _accepted(run, causes):
         sentences = [each.replace(_NOTHING, "Nothing else") for each in sentences] + accepted
+    sentences += [*data.notes(run), *parts.notes(run)]
     if dip := run.ended.get("reward_fall"):
         sentences.append(dip.text)
     if spikes := run.totals.get("spikes"):
@@ -103,6 +104,8 @@ def _alarm(
             sentences.append(f"The log has no evidence of {which} cause that GradLoc knows.")
         else:
             sentences.append("The log has no evidence of a cause that came before the trouble.")
+    if judgement.cause != "dead_reward":
+        sentences += parts.notes(run)
     if judgement.cause == "unknown" and run.profile and not any(run.profile.text in each for each in sentences):
         sentences.append(run.profile.text)
     sentences += _others(run, judgement, causes) + _accepted(run, causes)
@@ -209,7 +212,9 @@ def _too_early(run: Run) -> list[str]:
 
 
 def _healthy(run: Run) -> list[str]:
-    if (metric := progress.risen(run)) and (gain := progress.best_gain(run, metric)):
+    if rise := progress.earlier_rise(run):
+        head = f"The reward rose from {number(rise[0])} to {number(rise[1])} on the earlier data."
+    elif (metric := progress.risen(run)) and (gain := progress.best_gain(run, metric)):
         start, now = run.series[metric].first[: len(run.series[metric].first) // 2], run.curves[metric].trend.level()
         before, after = min(gain.before, sum(start) / len(start)), now if now > gain.before else gain.after
         head = f"The {words_for(metric)} rose from {number(before)} to {number(after)}."

@@ -5,6 +5,7 @@ from typing import get_args
 from gradloc._diagnose.cause import CauseName
 from gradloc._diagnose.findings import NotChecked
 from gradloc._diagnose.intake import ESTIMATED_MOVE, MEASURED_MOVE, WATCHED
+from gradloc._diagnose.parts import ARRIVED
 from gradloc._diagnose.rules import RULES
 from gradloc._diagnose.run import Run
 from gradloc._diagnose.symptoms import SYMPTOMS
@@ -12,7 +13,16 @@ from gradloc._diagnose.trend import SHORTEST
 from gradloc._runlog.metrics import METRICS, words_for
 
 # For a series that is derived, the metric to ask for.
-_SOURCES = {MEASURED_MOVE: "policy_shift", ESTIMATED_MOVE: "estimated_kl", WATCHED: "estimated_kl"}
+_SOURCES = {
+    MEASURED_MOVE: "policy_shift",
+    ESTIMATED_MOVE: "estimated_kl",
+    WATCHED: "estimated_kl",
+    ARRIVED: "reward_part",
+}
+_HOW_TO_LOG_PARTS = (
+    "each reward function's score: return them beside verl's `score`, pass `reward_parts` in a loop of your own, or "
+    "name their columns with --metric reward_part/NAME=COLUMN"
+)
 
 
 def not_checked(run: Run) -> list[NotChecked]:
@@ -40,6 +50,8 @@ def _lack(run: Run, needs: tuple[str, ...]) -> str | None:
     if stopped := next((each for each in needs if each in run.series), None):
         words = words_for(_SOURCES.get(stopped, stopped))
         return f"the {words}, which has not been logged since step {run.series[stopped].steps[-1]}"
+    if metric == "reward_part":
+        return _HOW_TO_LOG_PARTS
     own = METRICS[metric].own
     if own and WATCHED not in run.series:
         return f"GradLoc in the run: {host.HOW_TO_WATCH}"

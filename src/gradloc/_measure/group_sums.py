@@ -6,7 +6,8 @@ prompt hashes to a line of a fixed table. A second hash shows which lines hold m
 
 import hashlib
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from functools import cache, lru_cache
 from statistics import fmean
 from typing import NamedTuple
 
@@ -47,13 +48,21 @@ class Prompt(NamedTuple):
     correct: Powers  # D of the correct responses
     wrong: Powers  # D of the wrong ones
     advantage: Powers
+    paired: Powers  # the advantage of the responses that have a reward
     both: Powers  # the reward plus the advantage
 
 
 # (lines, how many of 64 prompts go there). The thinly used sections still hold lone prompts when a batch has
 # thousands, so the table is then a random sample of the batch.
 _SECTIONS = ((256, 55), (128, 8), (64, 1))
-_SHAPE = (sum(lines for lines, _ in _SECTIONS), len(Prompt._fields), len(Powers._fields))
+LINES, TAGS = sum(lines for lines, _ in _SECTIONS), 2**14
+# For each of the 64 lots, the first line of its section and the number of lines.
+_LOTS = [
+    (sum(before for before, _ in _SECTIONS[:index]), lines)
+    for index, (lines, lots) in enumerate(_SECTIONS)
+    for _ in range(lots)
+]
+_SHAPE = (LINES, len(Prompt._fields), len(Powers._fields))
 SIZE = math.prod(_SHAPE)
 
 
@@ -68,7 +77,7 @@ class GroupTable:
         if rows.groups is None:
             return
         device, reward, advantage = self._table.device, rows.reward, rows.advantage
-        places = torch.tensor([_place(group) for group in rows.groups], device="cpu")
+        places = torch.tensor([place(str(group)) for group in rows.groups], device="cpu")
         line, tag = on_device(places, reward.device).unbind(1)
         change = rows.filled(math.nan)
         if with_changes:
@@ -81,6 +90,7 @@ class GroupTable:
             "correct": torch.where(side > 0, change, math.nan),
             "wrong": torch.where(side < 0, change, math.nan),
             "advantage": advantage,
+            "paired": torch.where(finite(reward), advantage, math.nan),
             "both": reward + advantage,
         }
         values = torch.stack([by_name[name] for name in Prompt._fields], dim=1)
@@ -116,7 +126,7 @@ def advantage_agreement(prompts: Sequence[Prompt]) -> float | None:
     varied = [each for each in prompts if each.reward.known == each.both.known > 1 and not each.reward.is_flat]
     if not varied:
         return None
-    spreads = [(each.reward.variance, each.advantage.variance, each.both.variance) for each in varied]
+    spreads = [(each.reward.variance, each.paired.variance, each.both.variance) for each in varied]
     reward, advantage, both = map(sum, zip(*spreads, strict=True))
     return (both - reward - advantage) / 2 / math.sqrt(reward * advantage) if advantage else 0.0
 
@@ -153,14 +163,23 @@ def step_size_metrics(prompts: Sequence[Prompt]) -> Metrics:
     return {"first_order": first, "second_order": second, "gain": gain, "root": root, "prompts": float(len(pairs))}
 
 
-def _place(group: Hashable) -> tuple[int, int]:
+@lru_cache(maxsize=1024)
+def place(group: str) -> tuple[int, int]:
     """A prompt's line and its second hash. Python's own `hash` differs from one process to the next."""
-    digest = hashlib.blake2b(str(group).encode(errors="backslashreplace"), digest_size=8).digest()
-    rest, tag = divmod(int.from_bytes(digest, "big"), 2**14)
-    rest, lot = divmod(rest, 64)
-    start = 0
-    for lines, lots in _SECTIONS:
-        if lot < lots:
-            break
-        start, lot = start + lines, lot - lots
+    digest = hashlib.blake2b(group.encode(errors="backslashreplace"), digest_size=8).digest()
+    rest, tag = divmod(int.from_bytes(digest, "big"), TAGS)
+    rest, lot = divmod(rest, len(_LOTS))
+    start, lines = _LOTS[lot]
     return start + rest % lines, tag
+
+
+def lines_of(hashes: Tensor) -> tuple[Tensor, Tensor]:
+    """The same for hashes that are on a device."""
+    rest = hashes // TAGS
+    start, lines = _lots_on(hashes.device).index_select(0, rest % len(_LOTS)).unbind(1)
+    return start + rest // len(_LOTS) % lines, (hashes % TAGS).double()
+
+
+@cache
+def _lots_on(device: torch.device) -> Tensor:
+    return on_device(torch.tensor(_LOTS, device="cpu"), device)

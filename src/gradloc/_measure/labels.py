@@ -63,6 +63,11 @@ def read_labels(vector: Sequence[float]) -> dict[str, Sequence[float]]:
     return dict(sorted(found.items()))
 
 
+def checksum(label: str) -> int:
+    """The same for a label and for the name under which `read_labels` gives it, unless that cut a character in two."""
+    return _checksum(_encoded(label))
+
+
 def _encoded(label: str) -> bytes:
     """A name that is too long is cut, and ends in a hash that keeps it apart from others."""
     name = label.encode(errors="backslashreplace")

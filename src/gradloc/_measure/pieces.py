@@ -1,9 +1,10 @@
 """Micro-batches in pieces of a bounded size, and what measures read from a piece: values by token and by row."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, wraps
+from functools import cache, cached_property, partial, wraps
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +23,8 @@ OPENING = 32
 _TOKENS_PER_ROW = 8
 # In 16 bits a probability above 0.996 reads as 1, but its token still has a gradient.
 LEAST_SLOPE = 0.004
+_HASHED = 256  # the first tokens of a response. Longer ones hardly ever come twice
+_PART = "reward part "
 _FIELDS = ("weights", "advantages", "old_log_probs", "rollout_log_probs", "rewards", "filler_rows")
 
 
@@ -50,12 +53,15 @@ class Block:
         batch = recorded.batch
         tensors = {name: tensor for name in _FIELDS if (tensor := getattr(batch, name)) is not None}
         tensors["log_probs"] = recorded.log_probs
-        tensors["opening_ids"] = batch.input_ids[:, -batch.weights.shape[1] :][:, :OPENING]
+        prompts, responses = batch.input_ids.tensor_split([batch.input_ids.shape[1] - batch.weights.shape[1]], dim=1)
+        tensors["first_ids"], tensors["prompt_hash"] = responses[:, :_HASHED], prompts.sum(dim=1, dtype=prompts.dtype)
+        tensors |= {_PART + name: part for name, part in (batch.reward_parts or {}).items() if name}
         if batch.importance_weights is not None:
             tensors["importance_weights"] = batch.importance_weights
         tensors["last_column"] = (batch.weights if batch.attention_mask is None else batch.attention_mask)[:, -1:]
         tensors |= {f"cotangent {index}": each for index, each in enumerate(recorded.per_token_cotangents())}
         samples = [{}] * len(batch.weights) if batch.samples is None else batch.samples
+        tensors["prompt_id"] = torch.tensor([_prompt_id(sample) for sample in samples], device="cpu")
         return cls(tensors, batch.groups, [str(sample.get("data_source", "")) for sample in samples])
 
     @classmethod
@@ -205,7 +211,7 @@ class Rows:
 
     @property
     def opening_ids(self) -> Tensor:
-        return on_device(self._block.tensors["opening_ids"], self._block.device)
+        return on_device(self._block.tensors["first_ids"][:, :OPENING], self._block.device)
 
     @property
     def has_importance_weights(self) -> bool:
@@ -249,9 +255,44 @@ class Rows:
         return self.filled(math.nan) if rewards is None else torch.where(self.responses, rewards.double(), math.nan)
 
     @cached_property
+    def parts(self) -> dict[str, Tensor]:
+        """The reward's parts, in the order of their names."""
+        given = sorted((name, each) for name, each in self._block.tensors.items() if name.startswith(_PART))
+        return {name.removeprefix(_PART): on_device(each, self._block.device).double() for name, each in given}
+
+    @property
+    def prompt_ids(self) -> Tensor:
+        """A checksum of each prompt's identity in the data set; 0 if it has none."""
+        return on_device(self._block.tensors["prompt_id"], self._block.device).double()
+
+    @property
+    def prompt_hash(self) -> Tensor:
+        """The sum of the prompt's token ids, as whole numbers. It is enough to tell whether prompts differ at all."""
+        return on_device(self._block.tensors["prompt_hash"], self._block.device).long()
+
+    @property
+    def response_hash(self) -> tuple[Tensor, Tensor]:
+        """A whole number from each row's first live tokens, and whether those are all that it has."""
+        tensors, device = self._block.tensors, self._block.device
+        live, ids = on_device(tensors["weights"][:, :_HASHED], device) > 0, on_device(tensors["first_ids"], device)
+        terms = (ids.long() + 1).mul_(_hash_factors(device)[: ids.shape[1]]).mul_(live)
+        return terms.sum(dim=1), live.sum(dim=1) == self.length
+
+    @cached_property
     def advantage(self) -> Tensor:
         """The mean over the live tokens."""
         return self.sum(lambda tokens: tokens.advantages) / self.length
+
+
+def _prompt_id(sample: Mapping[str, Any]) -> int:
+    identity = sample.get("id", sample.get("index"))
+    return 0 if identity is None else zlib.crc32(ascii((sample.get("data_source"), identity)).encode())
+
+
+@cache
+def _hash_factors(device: torch.device) -> Tensor:
+    """The same on every rank. Their products with token ids add up to far less than 64 bits."""
+    return on_device(torch.tensor([pow(16807, at + 2, 2**31 - 1) for at in range(_HASHED)], device="cpu"), device)
 
 
 def slices(length: int, step: int) -> Iterator[slice]:

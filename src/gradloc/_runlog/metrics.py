@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+MOST_PARTS_IN_A_RUN = 32
+"""The reward parts, and the data sources, that a run follows by name."""
+
 
 @dataclass(frozen=True)
 class Metric:
@@ -36,6 +39,11 @@ def _metric(name: str, words: str, *columns: str, parts: str = "") -> Metric:
 def _own(name: str, words: str, column: str) -> Metric:
     """One that only GradLoc measures."""
     return Metric(name, words, (f"gradloc/{column}",))
+
+
+def _by_name(name: str, words: str, column: str = "") -> Metric:
+    """One that only GradLoc measures, for each reward part or data source."""
+    return Metric(name, words, (f"gradloc/{column or name}/(.+)",), "only")
 
 
 def _worded(core: str) -> str:
@@ -77,7 +85,7 @@ _TABLE = (
     Metric(
         "reward_part",
         "reward part",
-        ("gradloc/reward_part/([^/]+)", "rewards/(.+)/mean", "rewards/(?!mean$|std$|min$|max$)([^/]+)"),
+        ("gradloc/reward_part/(.+)", "rewards/(.+)/mean", "rewards/(?!mean$|std$|min$|max$)([^/]+)"),
         "only",
     ),
     _metric(
@@ -189,6 +197,23 @@ _TABLE = (
     _own("filler_share", "share of tokens with a rollout log-prob of 0", "pipeline/filler_share"),
     _own("unsampled_share", "share of tokens too unlikely to have been sampled", "pipeline/unsampled_share"),
     _own("advantage_agreement", "correlation of advantage and reward", "pipeline/advantage_agreement"),
+    _own("has_critic", "sign of a critic in the advantages", "pipeline/has_critic"),
+    _own("responses", "number of responses", "health/responses"),
+    _own("same_response_share", "share of prompts that get the same response", "health/same_response_share"),
+    _own("repeated_responses", "number of repeated responses to a prompt", "health/repeated_responses"),
+    _own("reward_noise_share", "variation of the reward among identical responses", "health/reward_noise_share"),
+    _own("same_prompt_change", "change of the reward on the same prompts", "health/reward_change_on_same_prompts"),
+    _own("length_selection", "correlation of advantage and length", "selection/length"),
+    _own("cut_off_selection", "correlation of advantage and being cut off", "selection/cut_off"),
+    _by_name("reward_part_given", "share of responses scored by the reward part"),
+    _by_name("reward_part_std", "deviation of the reward part"),
+    _by_name("source_reward", "reward on the data source"),
+    _by_name("source_share", "share of the data source"),
+    _by_name("decided_by", "share of groups decided by the reward part", "selection/decided_by"),
+    _by_name("length_by_part", "push on the length from the reward part", "selection/length_by_part"),
+    _by_name("length_by_source", "push on the length from the data source", "selection/length_by_source"),
+    _by_name("cut_off_by_part", "push toward truncation from the reward part", "selection/cut_off_by_part"),
+    _by_name("cut_off_by_source", "push toward truncation from the data source", "selection/cut_off_by_source"),
     _own("differing_routes", "share of routes that differ from the rollout's", "routing/differing_share"),
     _own("routes_share_of_gap", "share of the gap that goes with differing routes", "routing/share_of_gap"),
     _own("policy_shift", "shift of the log-probs within a batch", "update/policy_shift"),

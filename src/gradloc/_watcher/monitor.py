@@ -17,6 +17,7 @@ from gradloc._batch import MicroBatch
 from gradloc._diagnose.advice import Host
 from gradloc._log import Log
 from gradloc._measure.health import Health, in_sample_sums
+from gradloc._measure.memory import Memory
 from gradloc._measure.pieces import Conditions
 from gradloc._probe.collectives import Collectives, RankFailed
 from gradloc._record import FORMAT_VERSION, Alert, Conclusion, HealthLine, OfOneStep, OptimizerStep
@@ -82,6 +83,7 @@ class Monitor:
         """After `finish_step`: the gradient is not finite, and was left for the loss scaler to skip."""
         self._norm_check, self._meter = NormCheck(self._log), Meter(backend, self._log)
         self._open_batch: BatchLog | None = None
+        self._memory = Memory()
         self._unconcluded: tuple[HealthLine, BatchLog, Mapping[str, float]] | None = None
         self._journal = Journal(host, self._folder, self._log, writes=backend.topology.rank == 0)
         self._keeper = Keeper(backend, host, self._folder, self._log)
@@ -97,7 +99,7 @@ class Monitor:
     def _batch(self) -> BatchLog:
         """It opens with its first step, since a host may name its sequence-parallel peers only then."""
         if self._open_batch is None:
-            self._open_batch = BatchLog(Health(self._backend.topology.data_size))
+            self._open_batch = BatchLog(Health(self._backend.topology.data_size, self._memory))
         return self._open_batch
 
     @property

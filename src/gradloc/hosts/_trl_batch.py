@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from gradloc._batch import MicroBatch
-from gradloc.hosts._trl_rewards import Rewards
+from gradloc.hosts._trl_rewards import Rewards, Score
 
 _INDEX, _IDENTITIES = "gradloc_index", "gradloc_identities"
 _SAMPLE_COLUMNS = ("index", "id", "uid", "data_source")
@@ -35,6 +35,7 @@ class _Identity(NamedTuple):
     sample: dict[str, Any]
     group: tuple[int, int] | None
     reward: float
+    parts: dict[str, float]
 
 
 class _Numbered(Dataset[dict[str, Any]]):
@@ -63,18 +64,20 @@ def generate_with_identities(
     """Add a list to the generation batch, which TRL then shuffles and splits along with its tensors."""
     samples = [_sample(example) for example in examples]
     plain = [{name: value for name, value in each.items() if name != _INDEX} for each in examples]
-    batch, rewards = scoring.of(partial(generate, plain))
+    batch, scores = scoring.of(partial(generate, plain))
     if len(batch["completion_ids"]) != len(examples):  # a subclass has filtered the rows
         return batch
     first, args = trainer.accelerator.process_index * len(examples), trainer.args
     # TRL leaves a row without a score out of its group's mean and deviation.
     groups = [
-        None if rewards and math.isnan(rewards[row]) else (trainer._step, (first + row) // trainer.num_generations)
+        None if scores and math.isnan(scores[row].reward) else (trainer._step, (first + row) // trainer.num_generations)
         for row in range(len(examples))
     ]
-    if rewards is None or args.gradient_accumulation_steps % args.steps_per_generation:
-        rewards = [math.nan] * len(examples)  # a step may hold only part of a group, whose spread would mislead
-    batch[_IDENTITIES] = [_Identity(row, *each) for row, each in enumerate(zip(samples, groups, rewards, strict=True))]
+    scores = scores or [Score(math.nan, {})] * len(examples)
+    if args.gradient_accumulation_steps % args.steps_per_generation:
+        # A step may hold only part of a group, whose spread would mislead.
+        scores = [each._replace(reward=math.nan) for each in scores]
+    batch[_IDENTITIES] = [_Identity(row, samples[row], groups[row], *score) for row, score in enumerate(scores)]
     return batch
 
 
@@ -89,7 +92,7 @@ def describe(trainer: Any, inputs: dict[str, Any]) -> MicroBatch:
     accumulation = trainer.current_gradient_accumulation_steps * trainer.accelerator.gradient_accumulation_steps
     weights = mask.float() / (LOSS_TYPES[trainer.loss_type](trainer, inputs, mask) * accumulation)
     identities = inputs.get(_IDENTITIES)
-    rows, samples, groups, rewards = zip(*identities, strict=True) if identities else (None,) * 4
+    rows, samples, groups, rewards, parts = zip(*identities, strict=True) if identities else (None,) * 5
     # Unless TRL corrects for them, it never checks that a `rollout_func` gave a log-prob for each token.
     sampled = getattr(inputs.get("sampling_per_token_logps"), "shape", None) == mask.shape
     corrected = trainer.use_vllm and trainer.vllm_importance_sampling_correction
@@ -107,6 +110,7 @@ def describe(trainer: Any, inputs: dict[str, Any]) -> MicroBatch:
         samples=samples,
         groups=groups,
         rewards=None if rewards is None else torch.tensor(rewards),
+        reward_parts=parts and {name: torch.tensor([row[name] for row in parts]) for name in parts[0]},
     )
 
 

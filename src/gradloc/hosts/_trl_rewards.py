@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,13 @@ from torch import Tensor
 from gradloc.hosts._wrapping import wrap
 
 _EPSILON = 1e-4  # TRL adds it to each deviation that it divides by
+
+
+class Score(NamedTuple):
+    """Of one row: the reward behind its advantage, and each function's weighted score. NaN stands for none."""
+
+    reward: float
+    parts: dict[str, float]
 
 
 class Rewards:
@@ -26,10 +33,10 @@ class Rewards:
             self._scorings.append(scores)
         return scores
 
-    def of(self, generate: Callable[[], dict[str, Any]]) -> tuple[dict[str, Any], list[float] | None]:
-        """Generate a batch. Return it, and the reward behind the advantage of each of this process's rows.
+    def of(self, generate: Callable[[], dict[str, Any]]) -> tuple[dict[str, Any], list[Score] | None]:
+        """Generate a batch. Return it, and the score of each of this process's rows.
 
-        A reward is NaN where no function gave a score. There are none if a subclass scored the batch in another way.
+        There are none if a subclass scored the batch in another way.
         """
         self._scorings = []
         try:
@@ -41,7 +48,17 @@ class Rewards:
         if [getattr(each, "shape", None) for each in scorings] != [shape] or shape[0] % trainer.num_generations:
             return batch, None
         first = rows * trainer.accelerator.process_index
-        return batch, _combined(trainer, scorings[0].detach().cpu())[first : first + rows].tolist()
+        scores, own = scorings[0].detach().cpu(), slice(first, first + rows)
+        names, parts = _numbered(trainer.reward_func_names), (scores[own] * trainer.reward_weights.cpu()).tolist()
+        # A function with a weight of 0 is only there to be logged, and is no part of the reward.
+        used = [(column, names[column]) for column, weight in enumerate(trainer.reward_weights.tolist()) if weight]
+        rewards = zip(_combined(trainer, scores)[own].tolist(), parts, strict=True)
+        return batch, [Score(reward, {name: row[column] for column, name in used}) for reward, row in rewards]
+
+
+def _numbered(names: list[str]) -> list[str]:
+    """Functions can share a name, as all lambdas do. Each of those gets its place in `reward_funcs`, from 1."""
+    return [name if names.count(name) == 1 else f"{name} {place}" for place, name in enumerate(names, 1)]
 
 
 def normalizes_each_function(trainer: Any) -> bool:

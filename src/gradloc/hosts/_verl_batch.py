@@ -12,7 +12,7 @@ from verl.workers.utils.padding import no_padding_2_padding
 
 from gradloc._backends.devices import on_device
 from gradloc._batch import MicroBatch
-from gradloc.hosts._verl_rewards import rewards_in
+from gradloc.hosts._verl_rewards import FIELDS_KEY, RewardFields, rewards_in
 from gradloc.hosts._verl_settings import ROW_KEY, sample_in
 
 # verl's trainer fills a batch up to a size that it can divide. Of what marks those rows, only their uid gets here.
@@ -68,7 +68,7 @@ class Layout:
         return padded
 
 
-def describe(micro_batch: Any, layout: Layout, config: Any) -> MicroBatch:
+def describe(micro_batch: Any, layout: Layout, config: Any, fields: RewardFields) -> MicroBatch:
     def column(name: str) -> Any:
         return layout.padded(micro_batch.get(name, None))
 
@@ -90,9 +90,19 @@ def describe(micro_batch: Any, layout: Layout, config: Any) -> MicroBatch:
         samples=[sample_in(names, row) for row in range(len(micro_batch))],
         groups=groups,
         rewards=None if rewards is None else rewards.sum(dim=-1),
+        reward_parts=fields.parts(_reward_fields(micro_batch), len(micro_batch)),
         filler_rows=torch.tensor(filler) if any(filler) else None,
         rollout_routes=_rollout_routes(micro_batch, layout, config),
     )
+
+
+def _reward_fields(micro_batch: Any) -> dict[str, list[Any]]:
+    """The legacy trainer has a column for each field, and today's keeps each row's fields together."""
+    if names := tensordict_utils.get(micro_batch, FIELDS_KEY):
+        return {name: values for name in names if (values := _listed(micro_batch, name)) is not None}
+    extras = _listed(micro_batch, "extra_fields") or ()
+    rows = [(each.get("reward_extra_info") if isinstance(each, dict) else None) or {} for each in extras]
+    return {name: [row.get(name) for row in rows] for name in {name for row in rows for name in row}}
 
 
 def _rollout_routes(micro_batch: Any, layout: Layout, config: Any) -> Tensor | None:

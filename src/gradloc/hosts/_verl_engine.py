@@ -17,6 +17,7 @@ from gradloc.hosts._loggers import News
 from gradloc.hosts._verl_batch import Layout
 from gradloc.hosts._verl_host import PluginHost
 from gradloc.hosts._verl_loggers import as_name
+from gradloc.hosts._verl_rewards import VALIDATION_KEY, RewardFields
 from gradloc.hosts._verl_settings import CONFIG_KEY, MORE_KEY, ROW_KEY, STEP_KEY
 from gradloc.hosts._verl_steps import StepNumbers
 from gradloc.hosts._wrapping import wrap
@@ -44,7 +45,8 @@ class EngineHooks(ABC):
         self._more_updates = False  # the global step goes on after this update
         self._stop: Outcome | None = None
         self._metrics: dict[str, float] = {}
-        self._news = News()
+        self._known: dict[str, float] = {}  # what the driver has sent for the open global step
+        self._news, self._reward_fields = News(), RewardFields()
         wrap(worker, "train_mini_batch", self._update)
         wrap(engine, "initialize", self._initialize)
         wrap(engine, "optimizer_step", self._optimizer_step)
@@ -74,10 +76,12 @@ class EngineHooks(ABC):
         if self._stop is not None:
             # Only a recipe with its own loop gets here: verl's trainers have saved a checkpoint and ended.
             raise RuntimeError(f"GradLoc {_startup.stop_message(self._global_step, self._stop.record)}")
-        step, more, values, temperature = (
+        step, more, values, temperature, score = (
             tensordict_utils.get_non_tensor_data(data, key, None)
-            for key in (STEP_KEY, MORE_KEY, CONFIG_KEY, "temperature")
+            for key in (STEP_KEY, MORE_KEY, CONFIG_KEY, "temperature", VALIDATION_KEY)
         )
+        if score is not None:
+            self._known = {"validation": score}
         self._global_step, self._more_updates = self._steps.next(step), bool(more)
         self._host.read_driver(values, temperature)
         self._batch_rows, self._rows_trained, self._metrics = len(data), 0, {}
@@ -117,7 +121,7 @@ class EngineHooks(ABC):
         self._check_norm(norm)
         if self._last_step and (self._stop is not None or not self._more_updates):
             # Here the model is still on its device, which the optional pass needs.
-            self._metrics = self._monitor.finish_batch()
+            self._metrics, self._known = self._monitor.finish_batch(self._known), {}
         return norm
 
     def _save(self, save: Callable[..., None], local_path: str, *args: Any, **kwargs: Any) -> None:

@@ -44,7 +44,7 @@ class FsdpEngineHooks(EngineHooks):
         guard, batch = self._monitor.guard, None
         with guard:
             layout = self._layout(micro_batch)
-            batch = describe(micro_batch, layout, self._config)
+            batch = describe(micro_batch, layout, self._config, self._reward_fields)
         if batch is None:
             return step(micro_batch, loss_function=loss_function, forward_only=False)
         tap = _Tap(step, micro_batch, layout, loss_function, guard)

@@ -60,4 +60,4 @@ class MegatronEngineHooks(EngineHooks):
     def _describe_and_cut(self, micro_batch: Any, count: int) -> tuple[MicroBatch, Callable[[Tensor], Tensor]]:
         """The engine undoes the schedule's division by the count."""
         layout = self._layout(micro_batch)
-        return describe(micro_batch, layout, self._config), layout.responses
+        return describe(micro_batch, layout, self._config, self._reward_fields), layout.responses

@@ -17,6 +17,7 @@ from gradloc._log import Log
 from gradloc.hosts import _startup
 from gradloc.hosts._verl_host import PluginHost
 from gradloc.hosts._verl_loggers import driver_loggers
+from gradloc.hosts._verl_rewards import validation
 from gradloc.hosts._verl_settings import CONFIG_KEY, MORE_KEY, STEP_KEY, misplaced_sections
 from gradloc.hosts._wrapping import wrap
 
@@ -46,7 +47,7 @@ class _TrainerHooks:
         if actor.get("bisect_dump_dir") is None:
             with open_dict(actor):
                 actor.bisect_dump_dir = os.path.join(config.trainer.default_local_dir, "bisect_dump")
-        self._loggers = driver_loggers()
+        self._loggers, self._validation = driver_loggers(), validation()
         wrap(trainer, "_update_actor", self._update)
         wrap(trainer, "fit", self._fit_async if inspect.iscoroutinefunction(trainer.fit) else self._fit)
 
@@ -60,7 +61,7 @@ class _TrainerHooks:
         step, more = self._position()
         legacy = hasattr(batch, "meta_info")  # `trainer.use_v1=False`, and the experimental trainers
         sent = {STEP_KEY: step, MORE_KEY: more, CONFIG_KEY: json.dumps(PluginHost.values_in(self._trainer.config))}
-        (batch.meta_info if legacy else batch.extra_info).update(sent)
+        (batch.meta_info if legacy else batch.extra_info).update(sent | self._validation.take())
         output = update(batch, *args, **kwargs)
         metrics = output.meta_info["metrics"] if legacy else kwargs["metrics"] if "metrics" in kwargs else args[0]
         ours = [name for name in metrics if name.startswith(f"{_PREFIX}gradloc/")]

@@ -26,7 +26,7 @@ from gradloc.hosts import _startup
 from gradloc.hosts._loggers import News
 from gradloc.hosts._verl_host import VerlHost
 from gradloc.hosts._verl_loggers import as_value, driver_loggers
-from gradloc.hosts._verl_rewards import rewards_in
+from gradloc.hosts._verl_rewards import FIELDS_KEY, VALIDATION_KEY, RewardFields, rewards_in, validation
 from gradloc.hosts._verl_settings import (
     CONFIG_KEY,
     ROW_KEY,
@@ -68,10 +68,10 @@ class TrainerHooks:
             raise ValueError("GradLoc is switched on, but " + "; and ".join(problems) + ".")
         self.stop_message: str | None = None
         self._values = json.dumps(VerlHost.values_in(config))
-        self._loggers = driver_loggers()
+        self._loggers, self._validation = driver_loggers(), validation()
 
     def before_update(self, batch: Any, global_step: int) -> None:
-        batch.meta_info.update({STEP_KEY: global_step, CONFIG_KEY: self._values})
+        batch.meta_info.update({STEP_KEY: global_step, CONFIG_KEY: self._values, **self._validation.take()})
 
     def after_update(self, output: Any) -> None:
         if "gradloc/spikes" not in output.meta_info["metrics"]:
@@ -92,7 +92,7 @@ class _Hooks:
         self._config, self._host, self._monitor = config, host, monitor
         self._steps = StepNumbers(monitor, rank)
         self._stop_message: str | None = None
-        self._news = News()
+        self._news, self._reward_fields = News(), RewardFields()
         self._data: Any = None
         self._global_step = 0
 
@@ -123,7 +123,8 @@ class _Hooks:
 
     def end_update(self) -> dict[str, Any]:
         data, self._data = self._data, None
-        metrics: dict[str, Any] = {"gradloc/spikes": 0.0, **self._monitor.finish_batch()}
+        known = {} if (score := data.meta_info.get(VALIDATION_KEY)) is None else {"validation": score}
+        metrics: dict[str, Any] = {"gradloc/spikes": 0.0, **self._monitor.finish_batch(known)}
         if STEP_KEY in data.meta_info:  # only `TrainerHooks` takes text out of the metrics
             metrics |= as_value(self._news.after_step(self._monitor.said, self._monitor.conclusion))
             if self.stopped:
@@ -138,6 +139,7 @@ class _Hooks:
         columns = self._data.non_tensor_batch
         rewards, device = rewards_in(self._data.batch), inputs["response_mask"].device
         routes = self._data.batch.get("routed_experts", None) if with_routes else None
+        fields = self._reward_fields.in_columns(columns, self._data.meta_info.get(FIELDS_KEY))
         return MicroBatch(
             input_ids=inputs["input_ids"],
             attention_mask=inputs["attention_mask"],
@@ -151,6 +153,7 @@ class _Hooks:
             samples=[sample_in(columns, row) for row in rows],
             groups=[str(columns["uid"][row]) for row in rows] if "uid" in columns else None,
             rewards=None if rewards is None else on_device(rewards[rows].sum(dim=-1), device),
+            reward_parts=self._reward_fields.parts({name: each[rows] for name, each in fields.items()}, len(rows)),
             rollout_routes=None if routes is None else routes[rows],
         )
 

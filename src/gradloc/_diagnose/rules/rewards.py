@@ -1,11 +1,12 @@
 """Causes in the rewards, and in the advantages that are made of them."""
 
-from statistics import fmean, median
+from statistics import fmean
 
 from gradloc._diagnose import progress
 from gradloc._diagnose.advice import Option
 from gradloc._diagnose.cause import Cause
 from gradloc._diagnose.intake import EQUAL_REWARDS, WATCHED
+from gradloc._diagnose.parts import policy_changed
 from gradloc._diagnose.rule import Found, Kind, rule
 from gradloc._diagnose.run import Run
 from gradloc._diagnose.series import PATIENCE
@@ -13,7 +14,7 @@ from gradloc._diagnose.trend import SHORTEST
 from gradloc._diagnose.wording import number
 
 _UNRELATED = 0.3  # a correlation of advantage and reward. Within groups it is 1, and 0 give or take this if shuffled
-_SAME_POLICY = 1.5  # from one batch to the next, a policy's entropy and length change by less than this factor
+_FIRM = 0.8  # a critic that has given this correlation for several steps does not lose it in one
 
 
 @rule(Kind.INVARIANT, "advantage_agreement")
@@ -22,6 +23,12 @@ def advantage_mismatch(run: Run) -> Found:
     since = series.twice(lambda agreement: agreement <= 2 * _UNRELATED)
     if since is None or (mean := fmean(series.latest(2))) > _UNRELATED:
         return None
+    if any(run["has_critic"].values[-SHORTEST:]) and not run.held("advantage_mismatch"):
+        # A fresh critic's error can drown the rewards, above all rare ones. But it does not turn them around.
+        firm = series.until_step(since)[-PATIENCE // 2 :]
+        lost = len(firm) == PATIENCE // 2 and min(firm) > _FIRM and len(series.from_step(since)) == 2
+        if not (lost or max(series.latest(SHORTEST) or [0]) < -2 * _UNRELATED):
+            return None
     return Cause(
         "advantage_mismatch",
         f"The correlation of a response's advantage with its reward is {mean:.2f}, where it should be near 1. "
@@ -43,20 +50,6 @@ def missing_reward(run: Run) -> Found:
     ), rewards.steps[-1] + 1
 
 
-def _policy_changed(run: Run, step: int) -> bool:
-    """Whether the responses themselves became others at that step. A reward function that breaks leaves them alone."""
-    for series in (run["entropy"], run["length"]):
-        after = series.from_step(step)
-        before = series.values[: len(series.values) - len(after)][-PATIENCE:]
-        if (
-            after
-            and before
-            and not min(before) / _SAME_POLICY <= median(after[:SHORTEST]) <= max(before) * _SAME_POLICY
-        ):
-            return True
-    return False
-
-
 @rule(Kind.OUTLOOK, "equal_reward_share", "advantage_max", "reward_max", "reward_std")
 def no_signal(run: Run) -> Found:
     """Every collapse ends in equal rewards. They are its cause only if they came at once, to an unchanged policy."""
@@ -66,7 +59,7 @@ def no_signal(run: Run) -> Found:
     if not run.held("no_signal"):
         if fall := run.symptoms.get("reward_fall"):
             between = [step for step in rewards.steps if fall.since <= step < streak.since]
-            if len(between) > 1 or streak.length > 2 * PATIENCE or _policy_changed(run, streak.since):
+            if len(between) > 1 or streak.length > 2 * PATIENCE or policy_changed(run, streak.since):
                 return None
         elif (
             streak.length < progress.COLD_START
