@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from gradloc._tools.demo.cases import update_mistakes
+from gradloc._tools.demo.cases import rewards, update_mistakes
 from gradloc._tools.demo.cases.mistakes import CASES, LATE_START, Case
 from gradloc._tools.demo.cases.recipe import Recipe
 
@@ -69,6 +69,16 @@ VARIANTS = {
     "groups of 32": partial(Recipe, prompts=4, group=32, **_SOLVED),
     "bfloat16": partial(InBfloat16, **_SOLVED),
 }
+# Each looks like a mistake in the rewards.
+REWARD_TWINS = {
+    "idle parts": rewards.IdleParts,
+    "mild brevity": rewards.StopsEarly,
+    "noisy grader": rewards.NoisyGrader,
+    "harder source": rewards.HarderSource,
+    "harder data": partial(rewards.HarderData, validate_every=4),
+    "fresh critic": partial(rewards.FreshCritic, steps=20, rate=0.2),
+}
+VARIANTS |= REWARD_TWINS
 SOUND = HEALTHY | VARIANTS
 # The further arms give a run time to fall slowly. With one update on each batch there is no policy ratio to go by.
 _ALONE = {"mini_batches": 1, "steps": 60}
@@ -76,6 +86,11 @@ MISTAKES = CASES | {
     "creeping_rate": Case(partial(Recipe, rate=15, warm_up=50, steps=60), "step_size", can_start_late=False),
     "creeping_rate_alone": Case(partial(Recipe, rate=40, warm_up=80, **_ALONE), "step_size", can_start_late=False),
     "mild_bonus_alone": Case(partial(MildBonus, **_ALONE), "entropy_bonus", can_start_late=False),
+    "zero_part": Case(partial(rewards.ZeroPart, steps=32), "dead_reward"),
+    "silent_part": Case(partial(rewards.SilentPart, steps=19), "dead_reward"),
+    "brevity": Case(rewards.Brevity, "competing_reward", can_start_late=False),
+    "empty_answer": Case(rewards.EmptyAnswer, "same_response", can_start_late=False),
+    "scores_out_of_order": Case(rewards.ScoresOutOfOrder, "random_reward"),
 }
 HEALTHY_ON_TRL = ("one mini-batch", "four epochs", "cold start")
 MISTAKES_ON_TRL = ("high_rate", "entropy_bonus", "top_p", "raw_log_probs", "stale_engine")

@@ -1,8 +1,5 @@
 """What the study reads from a finished run: what its owner would see."""
 
-import torch
-
-from gradloc._tools.demo.cases.rollout import Sampling, roll_out
 from gradloc._tools.report.load import load
 
 from .arms import MISTAKES
@@ -20,11 +17,3 @@ def result(job, folder):
         "alarms": sum(step.spike for step in steps),
         "ordinary": sum(step.cause == "ordinary" for step in steps),
     }
-
-
-def evaluate(task, model):
-    """The share of right responses under plain sampling. Top-p or a low temperature flatters a run's own reward."""
-    generator, policy = torch.Generator().manual_seed(1 << 20), task.model()
-    policy.load_state_dict(model.state_dict())
-    prompts = task.prompts(512, generator)
-    return float(task.reward(prompts, roll_out(policy, task, prompts, Sampling(), generator).responses).mean())

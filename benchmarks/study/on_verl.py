@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from gradloc._tools.demo.cases.skill import evaluate
 from gradloc._tools.demo.cases.tasks import TASKS
 from gradloc._tools.demo.cases.training import Training
 
-from .arms import ACTOR, SOUND
-from .measures import evaluate
+from .arms import ACTOR, REWARD_TWINS, SOUND
 
 KINDS = ("one token's weight", "all advantages", "inside the model")
 _TRIAL_RATE = 0.15
@@ -24,7 +24,7 @@ def train(job, folder):
     """Returns each step's share of right responses, the planted spikes, and the policy's skill by step."""
     recipe = job.recipe()
     run, rewards, planted, skill = Training(recipe, folder), [], [], {}
-    twin = Twin(recipe) if job.arm in SOUND and job.task != "sums" else None
+    twin = Twin(recipe) if job.arm in SOUND.keys() - REWARD_TWINS and job.task != "sums" else None
     draw, warm = random.Random(job.seed), False
     for data, reward in run.batches():
         due = twin is not None and warm and draw.random() < _TRIAL_RATE

@@ -147,8 +147,6 @@ def _of_groups(rows, fresh, found):
             )
             scale = math.sqrt(sum(map(variance, reward)) * sum(map(variance, advantage)))
             found["pipeline/advantage_agreement"] = sum(map(covariance, reward, advantage)) / scale
-        if any(math.isnan(row.reward) and isfinite(row.adv) for group in varied for row in groups[group[0].group]):
-            del found["pipeline/advantage_agreement"]  # with an advantage that has no reward, it is only approximate
     for group in () if fresh else groups.values():
         changes = {True: [], False: []}
         for row in (each for each in group if each.live and each.live[0].old is not None):

@@ -20,12 +20,19 @@ _REASONS = {
 }
 
 
-def _mixes(run: Run, since: int) -> tuple[dict[str, float], dict[str, float]]:
-    """Each source's share before a step, and from it on."""
-    totals = {key.removeprefix(SHARE): total for key, total in run.totals.items() if key.startswith(SHARE)}
-    after = {name: sum(run.series[SHARE + name].from_step(since)) for name in totals}
-    before = {name: round(total - after[name], 6) for name, total in totals.items()}
-    return _shares(before), _shares(after)
+def _mixes(run: Run, until: int, since: int) -> tuple[dict[str, float], dict[str, float]]:
+    """Each source's share just before one step, and from another on. For a step long ago, the whole run stands in."""
+    keys = {key.removeprefix(SHARE): key for key in run.totals if key.startswith(SHARE)}
+    steps = [step for step in run["reward"].steps if step < until][-PATIENCE:]
+
+    def total(key: str, start: int) -> float:
+        return sum(run.series[key].from_step(start))
+
+    before = {
+        name: round((total(key, steps[0]) if steps else run.totals[key]) - total(key, until), 6)
+        for name, key in keys.items()
+    }
+    return _shares(before), _shares({name: total(key, since) for name, key in keys.items()})
 
 
 def _shares(amounts: dict[str, float]) -> dict[str, float]:
@@ -33,13 +40,13 @@ def _shares(amounts: dict[str, float]) -> dict[str, float]:
 
 
 def mix_changed(run: Run, since: int) -> bool:
-    before, after = _mixes(run, since)
+    before, after = _mixes(run, since, since)
     return bool(before) and sum(max(share - before.get(name, 0), 0) for name, share in after.items()) > _OTHER_MIX
 
 
 def _by_sources(run: Run, fall: Episode) -> bool:
     """Whether the new mix accounts for most of the fall, and the sources themselves have not fallen."""
-    before, after = _mixes(run, max(fall.since, run["reward"].steps[-SHORTEST]))
+    before, after = _mixes(run, fall.since, max(fall.since, run["reward"].steps[-SHORTEST]))
     then, now = {}, {}
     for name in before | after:
         if (series := run.series.get(f"source_reward/{name}")) is None:
@@ -99,9 +106,10 @@ def stands(run: Run, fall: Episode, *, new: bool) -> bool:
 
 def _start_anew(run: Run, fall: Episode, reason: str) -> None:
     totals, rewards = run.totals, run.series["reward"]
-    if totals.pop("reward_rose", None) and progress.EARLIER_START not in totals:
+    totals["reward_rose"] = False
+    if totals.get("reward_rose_at", -math.inf) >= fall.since - PATIENCE and progress.EARLIER_START not in totals:
         totals[progress.EARLIER_START], totals[progress.EARLIER_END] = rewards.first[0], fall.before or 0
-    for key in [key for key in totals if key.startswith((SHARE, "harder_"))]:
+    for key in [key for key in totals if key.startswith("harder_")]:
         del totals[key]
     totals |= {progress.DATA_SINCE: fall.since, f"harder_{reason}": True}
     totals |= {"harder_before": fall.before or 0, "harder_after": fall.after or 0}

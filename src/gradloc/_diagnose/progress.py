@@ -40,6 +40,8 @@ def follow_reward(run: Run) -> None:
         if curve.row == run.row and len(curve.trend.fresh) >= len(curve.trend.latest) - 2:
             gain, errors = best_gain(run, metric), _STANDS if totals.get(key) else _SHOWN
             totals[key] = gain is not None and gain.after - gain.before > _least_gain(run, gain, errors)
+            if totals[key]:
+                totals[f"{key}_at"] = run.step
 
 
 def _deviation(run: Run) -> float:

@@ -59,7 +59,7 @@ def _is_number(value: Any) -> bool:
 
 
 class Validation:
-    """Takes the score from what the driver logs. It goes to the workers with the next batch, which those weights wrote."""
+    """Takes the score from what the driver logs. It goes on with the next batch, which the same weights wrote."""
 
     def __init__(self) -> None:
         from verl.utils.tracking import Tracking

@@ -31,6 +31,7 @@ class Recipe:
     """The steps over which the learning rate rises to that."""
     rollout_log_probs: bool = True
     sorted_by_length: bool = False
+    validate_every: int | None = None
     overrides: list[str] = field(default_factory=list)
     """Hydra overrides for verl, as a user would add them."""
     step: int = 0
@@ -49,12 +50,27 @@ class Recipe:
     def syncs_engine(self) -> bool:
         return True
 
+    def luck(self) -> Generator:
+        """For a mistake's own random choices at this step."""
+        return Generator().manual_seed(1000 * self.seed + self.step)
+
+    def draw_prompts(self, count: int, generator: Generator) -> Tensor:
+        return TASKS[self.task].prompts(count, generator)
+
+    def source(self) -> str | None:
+        """The data source of this step's prompts."""
+        return None
+
     def sampling(self, temperature: float, top_p: float) -> Sampling:
         """What the engine makes of the configured values."""
         return Sampling(temperature, top_p)
 
     def rewards(self, rollout: Rollout) -> Tensor:
         return TASKS[self.task].reward(rollout.prompts, rollout.responses)
+
+    def reward_parts(self, rollout: Rollout) -> dict[str, Tensor]:
+        """The fields that the reward function returns beside its score; NaN for None."""
+        return {}
 
     def before_scoring(self, batch: Batch, generator: Generator) -> None:
         """The batch has its advantages, and no old log-probs yet."""

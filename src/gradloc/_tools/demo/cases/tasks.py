@@ -3,6 +3,7 @@
 import copy
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -182,15 +183,24 @@ def _ready_mask(_: nn.Module, __: Any, inputs: dict[str, Any]) -> None:
 
 @functools.cache
 def _warm_start(name: str) -> LlamaForCausalLM:
-    task, generator = TASKS[name], Generator().manual_seed(0)
     torch.manual_seed(0)
-    model = task.untrained()
+    model = TASKS[name].untrained()
     model.model.register_forward_pre_hook(_ready_mask, with_kwargs=True)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, weight_decay=0.0, foreach=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, task.warm_steps)
-    for _ in range(task.warm_steps):
+    teach(model, TASKS[name], steps=TASKS[name].warm_steps, rate=1e-2)
+    return model
+
+
+def teach(
+    model: nn.Module, task: Task, *, steps: int, rate: float, edit: Callable[[Tensor, Generator], Tensor] | None = None
+) -> None:
+    """Supervised training on the teacher's responses, after any `edit`."""
+    generator = Generator().manual_seed(0)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=rate, weight_decay=0.0, foreach=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, steps)
+    for _ in range(steps):
         prompts = task.prompts(64, generator)
         responses = task.demonstrate(prompts, generator)
+        responses = edit(responses, generator) if edit else responses
         ids = torch.cat([prompts, responses], dim=1)
         mask = (ids != PAD).long()
         logits = model(ids, attention_mask=mask, position_ids=positions(mask), use_cache=False).logits
@@ -200,4 +210,3 @@ def _warm_start(name: str) -> LlamaForCausalLM:
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-    return model

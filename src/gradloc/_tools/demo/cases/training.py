@@ -1,7 +1,7 @@
 """One GRPO run through verl's real actor, with verl's own config, advantages and importance weights, and no Ray."""
 
-import copy
 from collections.abc import Iterator
+from math import isnan
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,12 @@ from verl import DataProto
 from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_weights
 from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.tracking import Tracking
 from verl.workers.actor.dp_actor import DataParallelPPOActor
 
 from gradloc._tools.demo.cases.recipe import Batch, Recipe
 from gradloc._tools.demo.cases.rollout import Rollout, roll_out
+from gradloc._tools.demo.cases.skill import evaluate
 from gradloc._tools.demo.cases.tasks import PAD, TASKS, positions
 from gradloc.hosts.verl_actor import TrainerHooks
 
@@ -49,11 +51,14 @@ class Training:
             recipe.step = step
             if recipe.syncs_engine():
                 self._engine.load_state_dict(self.model.state_dict())
-            prompts = task.prompts(recipe.prompts // recipe.ranks, self._generator).repeat_interleave(recipe.group, 0)
+            prompts = recipe.draw_prompts(recipe.prompts // recipe.ranks, self._generator)
+            prompts = prompts.repeat_interleave(recipe.group, 0)
             sampling = recipe.sampling(settings.temperature, settings.top_p)
             rollout = roll_out(self._engine, task, prompts, sampling, self._generator)
             yield self._scored(rollout), float(task.reward(prompts, rollout.responses).mean())
             self._schedule.step()
+            if recipe.validate_every and step % recipe.validate_every == 0:
+                Tracking("gradloc", "case", []).log({"val-core/held_out/acc/mean@1": evaluate(task, self.model)}, step)
 
     def update(self, data: DataProto) -> dict[str, Any]:
         self._hooks.before_update(data, self.recipe.step)
@@ -91,7 +96,11 @@ class Training:
         if not self.config.actor_rollout_ref.rollout.calculate_log_probs:
             del batch["rollout_log_probs"]
         recipe.before_update(batch)
-        data = DataProto.from_dict(batch, {"uid": uids}, meta_info=copy.copy(meta))
+        parts = {name: each.tolist() for name, each in recipe.reward_parts(rollout).items()}
+        columns = {name: np.array([None if isnan(each) else each for each in parts[name]]) for name in parts}
+        if source := recipe.source():
+            columns["data_source"] = np.full(rows, source, dtype=object)
+        data = DataProto.from_dict(batch, {"uid": uids, **columns}, meta_info=meta | {"reward_extra_keys": list(parts)})
         if recipe.sorted_by_length:
             data.reorder(batch["response_mask"].sum(dim=1).argsort(stable=True))
         return data
