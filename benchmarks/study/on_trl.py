@@ -10,12 +10,12 @@ from transformers import PreTrainedTokenizerFast
 from trl import GRPOConfig, GRPOTrainer
 
 from gradloc._tools.demo.cases.rollout import roll_out
+from gradloc._tools.demo.cases.skill import evaluate
 from gradloc._tools.demo.cases.tasks import END, GROUP, PAD, TASKS, VOCABULARY
 from gradloc._tools.report.load import load
 from gradloc.hosts.trl import attach
 
 from .arms import HEALTHY
-from .measures import evaluate
 
 # What the recipes' Hydra overrides are called here.
 _ARGUMENTS = {"entropy_coeff": "entropy_coef", "temperature": "temperature", "top_p": "top_p"}
