@@ -52,6 +52,15 @@ class InBfloat16(Recipe):
 
 
 _SOLVED = {"steps": 70, "rate": 2, "mini_batches": 4, "sorted_by_length": True}
+# Each looks like a mistake in the rewards.
+REWARD_TWINS = {
+    "idle parts": rewards.IdleParts,
+    "mild brevity": rewards.StopsEarly,
+    "noisy grader": rewards.NoisyGrader,
+    "harder source": rewards.HarderSource,
+    "harder data": partial(rewards.HarderData, validate_every=4),
+    "fresh critic": partial(rewards.FreshCritic, steps=20, rate=0.2),
+}
 HEALTHY = {
     "one epoch": partial(Recipe, steps=60),
     "one mini-batch": partial(Recipe, steps=60, mini_batches=1),
@@ -59,6 +68,7 @@ HEALTHY = {
     "cold start": partial(ColdStart, steps=50),
     "warm-up": partial(Recipe, steps=40, rate=2, warm_up=30, mini_batches=4),
     "solved, sorted by length": partial(Recipe, **_SOLVED),
+    **REWARD_TWINS,
     **update_mistakes.TWINS,
 }
 # The hardest healthy arm, as other people set it up.
@@ -69,16 +79,6 @@ VARIANTS = {
     "groups of 32": partial(Recipe, prompts=4, group=32, **_SOLVED),
     "bfloat16": partial(InBfloat16, **_SOLVED),
 }
-# Each looks like a mistake in the rewards.
-REWARD_TWINS = {
-    "idle parts": rewards.IdleParts,
-    "mild brevity": rewards.StopsEarly,
-    "noisy grader": rewards.NoisyGrader,
-    "harder source": rewards.HarderSource,
-    "harder data": partial(rewards.HarderData, validate_every=4),
-    "fresh critic": partial(rewards.FreshCritic, steps=20, rate=0.2),
-}
-VARIANTS |= REWARD_TWINS
 SOUND = HEALTHY | VARIANTS
 # The further arms give a run time to fall slowly. With one update on each batch there is no policy ratio to go by.
 _ALONE = {"mini_batches": 1, "steps": 60}
@@ -89,7 +89,7 @@ MISTAKES = CASES | {
     "zero_part": Case(partial(rewards.ZeroPart, steps=32), "dead_reward"),
     "silent_part": Case(partial(rewards.SilentPart, steps=19), "dead_reward"),
     "brevity": Case(rewards.Brevity, "competing_reward", can_start_late=False),
-    "empty_answer": Case(rewards.EmptyAnswer, "same_response", can_start_late=False),
+    "empty_answer": Case(partial(rewards.EmptyAnswer, steps=60), "same_response", can_start_late=False),
     "scores_out_of_order": Case(rewards.ScoresOutOfOrder, "random_reward"),
 }
 HEALTHY_ON_TRL = ("one mini-batch", "four epochs", "cold start")

@@ -12,7 +12,7 @@ from support.sums import as_pass, metrics_of, sums_of
 from support.toy import Toy
 
 from gradloc._batch import MicroBatch
-from gradloc._diagnose.shared_causes import TOO_FAR
+from gradloc._diagnose.shared_causes import too_far
 from gradloc._measure import group_sums as groups
 from gradloc._measure.health import Health, HealthSums, in_sample_sums, largest_group
 
@@ -93,7 +93,7 @@ def test_a_few_tokens_that_flip_are_no_move_of_the_policy():
 
     flipped = torch.zeros_like(batch.weights)
     flipped[:8, 0] = -10
-    assert divergence(flipped) < TOO_FAR < divergence(0.6 * torch.randn_like(flipped))
+    assert divergence(flipped) < too_far() < divergence(0.6 * torch.randn_like(flipped))
 
 
 def test_the_split_over_ranks_and_mini_batches_does_not_matter():
@@ -113,7 +113,8 @@ def test_widths_may_differ_but_then_say_nothing_about_truncation():
     narrow, narrow_now = take(batch, now, short.nonzero().flatten())
     cut = {name: value[:, :-5] for name, value in vars(narrow).items() if torch.is_tensor(value) and value.ndim == 2}
     seen = [(dataclasses.replace(narrow, **cut), narrow_now[:, :-5]), take(batch, now, (~short).nonzero().flatten())]
-    assert measure(seen) == pytest.approx(measure([(batch, now)]) | {"health/truncated_share": None})
+    unknown = {"health/truncated_share": None, "selection/cut_off": None}
+    assert measure(seen) == pytest.approx(measure([(batch, now)]) | unknown)
 
 
 @pytest.mark.parametrize("shift", [1, -1])
@@ -189,10 +190,10 @@ def test_one_response_seen_twice_is_not_a_group_without_variance():
 
 
 def test_another_process_puts_a_prompt_on_the_same_line():
-    code = "from gradloc._measure.group_sums import _place; print(_place('a uid'))"
+    code = "from gradloc._measure.group_sums import place; print(place('a uid'))"
     environment = {**os.environ, "PYTHONHASHSEED": "123"}
     output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True, timeout=120)
-    assert output.strip() == str(groups._place("a uid"))
+    assert output.strip() == str(groups.place("a uid"))
 
 
 def test_sums_never_read_the_device():

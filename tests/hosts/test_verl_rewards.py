@@ -4,8 +4,10 @@ from importlib import import_module
 from importlib.util import find_spec
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from support.hosts.reward_fields import EXPECTED, found_in, with_fields
 from support.hosts.scene import ROWS, TAU, Job, Scene
 
 NEWER = find_spec("trl") is not None
@@ -37,6 +39,29 @@ def test_a_kl_penalty_in_the_reward_is_read_with_it(ranks, tmp_path):
     (metrics,) = ranks(1, train, scene, tmp_path)
     assert metrics["health/reward"] == pytest.approx(float(rewards.mean()))
     assert metrics["pipeline/advantage_agreement"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("as_columns", [True, False] if NEWER else [True])
+def test_a_reward_functions_fields_and_the_validation_score_are_followed(ranks, tmp_path, as_columns):
+    def with_them():
+        module = import_module(f"support.hosts.{'on_plugin' if NEWER else 'on_patch'}")
+        job = Job(tmp_path, {"grad_norm_threshold": TAU}, options={"legacy": as_columns} if NEWER else {})
+        with with_fields(as_columns=as_columns):
+            return module.train(Scene(num_hidden_layers=1), job).metrics[0]
+
+    for metrics in ranks(2, with_them):
+        assert found_in(metrics) == pytest.approx(EXPECTED)
+
+
+def test_fields_that_verl_does_not_name_are_told_from_the_data_and_stay_when_they_go_missing():
+    from gradloc.hosts._verl_rewards import RewardFields
+
+    fields = RewardFields()
+    others = {"level": np.array([1, 2], dtype=object), "__num_turns__": np.array([2, 2]), "pred": np.array(["a", "b"])}
+    for values in ([1.0, 0.5], [None, None]):
+        parts = fields.parts(fields.in_columns(others | {"style": np.array(values)}, None), 2)
+        assert parts.keys() == {"style"}
+        assert parts["style"].nan_to_num(-1).tolist() == [-1 if each is None else each for each in values]
 
 
 def filled(batch, size):

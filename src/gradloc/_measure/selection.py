@@ -113,12 +113,13 @@ def selection_metrics(groups: Sequence[Group], parts: Sequence[str], sources: Se
         cut: whether a response that reaches the last column was cut off.
     """
     varied = [each for each in groups if each.spread(each.reward, each.reward_sq)]
+    metrics: Metrics = {"length": None, "cut_off": None}
     if not varied:
-        return {}
+        return _named(metrics)
     traits = {"length": [each.correlation(each.length, each.length_sq, each.length_by_score) for each in varied]}
     if cut:
         traits["cut_off"] = [each.correlation(each.cut_off, each.cut_off, each.cut_off_by_score) for each in varied]
-    metrics: Metrics = {trait: fmean(values) for trait, values in traits.items()}
+    metrics |= {trait: fmean(values) for trait, values in traits.items()}
 
     def split(by: str, names: Sequence[str], owners: Sequence[str | None]) -> None:
         for trait, values in traits.items():
@@ -137,6 +138,10 @@ def selection_metrics(groups: Sequence[Group], parts: Sequence[str], sources: Se
     if len(sources) > 1:
         by_checksum = {float(checksum(name)): name for name in sources}
         split("source", sources, [by_checksum.get(each.source / each.responses) for each in varied])
+    return _named(metrics)
+
+
+def _named(metrics: Metrics) -> Metrics:
     return {f"selection/{name}": value for name, value in metrics.items()}
 
 

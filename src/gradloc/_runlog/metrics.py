@@ -209,6 +209,7 @@ _TABLE = (
     _by_name("reward_part_std", "deviation of the reward part"),
     _by_name("source_reward", "reward on the data source"),
     _by_name("source_share", "share of the data source"),
+    _by_name("part_selection", "correlation of the advantage with the reward part", "selection/part"),
     _by_name("decided_by", "share of groups decided by the reward part", "selection/decided_by"),
     _by_name("length_by_part", "push on the length from the reward part", "selection/length_by_part"),
     _by_name("length_by_source", "push on the length from the data source", "selection/length_by_source"),

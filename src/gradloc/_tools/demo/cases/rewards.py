@@ -100,12 +100,16 @@ class NoisyGrader(Recipe):
 
 
 class HarderData(Recipe):
-    """Halfway, the data moves on from the prompts with the shortest answers to the longest. Nothing labels them."""
+    """Halfway, the data moves on to prompts with longer answers, of which half are planted as unsolvable."""
 
     def draw_prompts(self, count: int, generator: Generator) -> Tensor:
         pool = super().draw_prompts(8 * count, generator)
         order = (TASKS[self.task].demonstrate(pool, generator) != PAD).sum(dim=1).argsort(stable=True)
         return pool[order[-count:] if 2 * self.step > self.steps else order[:count]]
+
+    def rewards(self, rollout: Rollout) -> Tensor:
+        solvable = torch.arange(len(rollout.mask)) // self.group % 2 == 0
+        return super().rewards(rollout) * (solvable | (2 * self.step <= self.steps))
 
 
 class HarderSource(HarderData):
