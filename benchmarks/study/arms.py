@@ -97,6 +97,8 @@ MISTAKES_ON_TRL = ("high_rate", "entropy_bonus", "top_p", "raw_log_probs", "stal
 MISTAKES_ON_PRETRAINED = ("late_log_probs", "raw_log_probs")
 # These show within a few steps, and their advice is no setting. Their runs end soon after.
 _SHORT = ("padding", "one_rank", "pass_mismatch", "misaligned_log_probs", "unsampled_tokens", "nonfinite")
+_SHORT += ("length_limit", "reference_mismatch", "loss_mismatch", "lost_micro_batches", "gradient_not_cleared")
+_SHORT += ("weights_unchanged", "update_rounded_away")
 
 
 @dataclass(frozen=True)
