@@ -83,10 +83,10 @@ def weights_reset(run: Run) -> Found:
     ), returns[0]
 
 
-@rule(Kind.INVARIANT, "survives_rounding")
+@rule(Kind.INVARIANT, "moved_share")
 def update_rounded_away(run: Run) -> Found:
     survives, shares = run["survives_rounding"], run["moved_share"].values
-    if survives.last > _SURVIVES or median(shares) > 1 / 2:
+    if not survives.last <= _SURVIVES or median(shares) > 1 / 2:
         return None
     # A warm-up may yet reach a rate at which most of an update survives.
     warm_up = run["warm_up"].last
