@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from support.curves import alarms, batches, diagnosed, names, ramp
+from support.curves import alarms, around, batches, diagnosed, names, ramp
 
 
 def scored(scores):
@@ -36,3 +36,10 @@ def test_a_rise_before_a_slow_fall_does_not_move_its_onset(rise):
     accuracies = ramp(0.2, 0.8, rise) + [0.8] * (100 - rise) + ramp(0.8, 0.2, 300)
     onsets = sorted(diagnosed(batches(accuracies, seed)).conclusion.since_step for seed in range(20, 25))
     assert onsets[2] == pytest.approx(100, abs=20)
+
+
+@pytest.mark.parametrize("outliers", [{9: 100, 19: 100}, {12: -100, 22: 50}])
+def test_several_outliers_do_not_hide_a_fall(outliers):
+    steps = around([0.8] * 30 + [0.0] * 30, noise=0.03, seed=11)
+    found = diagnosed([{"reward": outliers.get(at, each["reward"])} for at, each in enumerate(steps)])
+    assert found.conclusion.state == "failed" and found.conclusion.since_step == 31
