@@ -198,7 +198,7 @@ TWINS: dict[str, type[Recipe]] = {
     "frozen layers": FrozenLayers,
     "master copy": MasterCopy,
     "micro-batches": MicroBatches,
-    "tight limit": TightLimit,
+    "half cut off": TightLimit,
     "start as reference": StartAsReference,
     "own loss": OwnLoss,
 }
