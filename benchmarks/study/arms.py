@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from gradloc._tools.demo.cases import rewards, update_mistakes
+from gradloc._tools.demo.cases.engines import DeclaredLag, NoisyEngine
 from gradloc._tools.demo.cases.mistakes import CASES, LATE_START, Case
 from gradloc._tools.demo.cases.recipe import Recipe
 
@@ -78,6 +79,9 @@ VARIANTS = {
     "whitened advantages": partial(Whitened, **_SOLVED),
     "groups of 32": partial(Recipe, prompts=4, group=32, **_SOLVED),
     "bfloat16": partial(InBfloat16, **_SOLVED),
+    "noisy engine": partial(NoisyEngine, steps=40),
+    "noisy engine, no rollout log-probs": partial(NoisyEngine, steps=40, rollout_log_probs=False),
+    "declared lag": partial(DeclaredLag, steps=40),
 }
 SOUND = HEALTHY | VARIANTS
 # The further arms give a run time to fall slowly. With one update on each batch there is no policy ratio to go by.
@@ -127,7 +131,7 @@ class Job:
             case = MISTAKES[self.arm]
             start = LATE_START if case.can_start_late and self.seed % 2 else 1  # odd seeds begin as healthy runs
             recipe = case.recipe(**common, start=start, overrides=list(self.advice))
-            recipe.steps = start + 7 if case.cause in _SHORT else recipe.steps
+            recipe.steps = recipe.start + 7 if case.cause in _SHORT else recipe.steps
         if self.task == "sums":  # a step of the pretrained model takes seconds
             recipe = replace(recipe, prompts=4, steps=22 if self.arm in HEALTHY else 4)
         return recipe

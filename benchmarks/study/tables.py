@@ -8,6 +8,7 @@ FALL = 0.15
 _PIPELINE = (
     *("pass_mismatch", "misaligned_log_probs", "temperature_mismatch", "truncated_sampling", "unsampled_tokens"),
     *("advantage_mismatch", "stale_rollout", "padding"),
+    *("unloaded_engine", "engine_changed", "sampling_penalty", "prompt_mismatch"),
 )
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from gradloc._cli import main
+from gradloc._tools.demo.cases.engines import NoisyEngine
 from gradloc._tools.demo.cases.mistakes import CASES
 from gradloc._tools.demo.cases.recipe import Recipe
 from gradloc._tools.demo.cases.training import Training, configure
@@ -35,7 +36,13 @@ def explained(folder, capsys):
     return json.loads(capsys.readouterr().out), lines
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("rising")])
+def is_quick(name):
+    """test_engine.py has the mistakes of a noisy engine in a cheaper loop, and the study has them on verl."""
+    recipe = getattr(CASES[name].recipe, "func", CASES[name].recipe)
+    return not name.startswith("rising") and not issubclass(recipe, NoisyEngine)
+
+
+@pytest.mark.parametrize("name", list(filter(is_quick, CASES)))
 def test_the_conclusion_names_the_mistake_and_its_start(ranks, tmp_path, capsys, name):
     case = CASES[name]
     start = START if case.can_start_late else 1

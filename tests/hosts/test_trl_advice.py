@@ -97,6 +97,17 @@ def test_truncate_token_weights_caps_them_and_raises_none_that_were_on(folder):
 
 
 @on_a_rank
+def test_weights_by_token_keeps_them_from_vanishing(folder):
+    gaps = torch.full(effects().MASK.shape, -1.0)
+
+    def check(before, after):
+        assert after.weights(gaps)[effects().MASK].min() > 0.36
+
+    found = outcomes(folder, "weights_by_token", {mode: corrections()[f"{mode} 2.0"] for mode in MODES}, check)
+    assert found["pasted"] == {"sequence_truncate", "sequence_mask"}
+
+
+@on_a_rank
 def test_mask_drifting_rows_takes_those_alone_and_lets_none_back_in(folder):
     gaps = torch.tensor([0, 0.002, 0.3, -0.5, 0.08, 0, 0, 0])[:, None].expand(effects().MASK.shape)
 

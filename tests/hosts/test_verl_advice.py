@@ -145,6 +145,17 @@ def test_truncate_token_weights_caps_them_and_raises_none_that_were_on():
 
 
 @on_a_rank
+def test_weights_by_token_keeps_them_from_vanishing():
+    gaps = torch.full(effects().MASK.shape, -1.0)
+
+    def check(before, after):
+        assert weights(after, gaps)[effects().MASK.bool()].min() > 0.36
+
+    cases = {level: [LOG_PROBS, f"{WEIGHTS}={level}", *STEADY] for level in ("token", "sequence")}
+    assert outcomes("weights_by_token", cases, check)["pasted"] == {"sequence"}
+
+
+@on_a_rank
 def test_mask_drifting_rows_takes_those_alone_and_lets_none_back_in():
     drift = torch.tensor([0, 0.002, 0.05, -0.05, -0.002, 0, 0, 0])[:, None].expand(effects().MASK.shape)
 

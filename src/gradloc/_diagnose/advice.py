@@ -70,6 +70,24 @@ class Host:
         """The responses to each prompt; 0 if that is not known."""
         return size if isinstance(size := self.number("group_size"), int) else 0
 
+    @property
+    def expected_lag(self) -> int:
+        """By how many steps a response may be older than the weights that train on it."""
+        return self.settings.expected_lag if self.settings.expected_lag is not None else self._own_lag() + self._reuse()
+
+    @property
+    def engine_lag(self) -> int:
+        """The part of that which shows in the gap. Reusing a batch adds none: its old log-probs are just as old."""
+        return max(self.expected_lag - self._reuse(), 0)
+
+    def _own_lag(self) -> int:
+        """The batches by which the trainer, as it is configured, lets its engine fall behind."""
+        return 0
+
+    def _reuse(self) -> int:
+        """The further steps that train on one batch of rollouts."""
+        return 0
+
     def number(self, name: str) -> Any:
         """Its value in force; None if that is not known."""
         return self.config.get(self.NUMBERS.get(name, ""))

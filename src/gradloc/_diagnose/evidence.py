@@ -42,6 +42,7 @@ class Evidence:
     absent: list[str] = field(default_factory=list)  # what the host did not supply
     not_finite: NotFinite | None = None
     half_precision: bool = False  # whether the model computes in float16
+    entropy_term: bool = False  # whether the loss has an entropy bonus
     padding_signal: float = 0.0  # the part of the squared backward signal that lies at masked input positions
     faulty_input: bool = False  # whether that signal peaks at padding or a dead embedding; known after `examine`
     advantage_excess: float = 0.0  # the step's advantages over the most that the estimator can give, if that is known

@@ -5,6 +5,8 @@ from gradloc._diagnose.cause import Cause
 from gradloc._diagnose.evidence import Evidence, NotFinite
 
 _WEIGHTS = "Find what the loss is divided by: a count of tokens or of accumulation steps is 0."
+_ENTROPY = "Look for logits of minus infinity, which give 0 times infinity. Mask with a large finite number instead."
+_OUTPUT_LAYERS = "the output layers"
 _SOURCES = {
     "weights": ("The aggregation weights are not finite", _WEIGHTS),
     "loss_scale": (
@@ -20,7 +22,7 @@ _SOURCES = {
         "The ratio to the reference policy overflows in the KL term",
         "Clamp the difference of the log-probs before the KL term takes its exponential.",
     ),
-    "entropy": ("The entropy term is not finite", "Look for logits of minus infinity, which give 0 times infinity."),
+    "entropy": ("The entropy term is not finite", _ENTROPY),
     "auxiliary": ("The auxiliary loss is not finite", "Check how that term is computed, and its coefficient."),
     "loss": (
         "The loss's own derivative is not finite, though all its inputs are",
@@ -50,7 +52,12 @@ def nonfinite_cause(
         sentence += f"{f' in {layer}' if layer else ''}, in the {direction} pass"
         sentence += "; the forward pass is finite" * (direction == "backward")
         advice = f"Check the weights and the inputs of {layer or 'the model'}."
-        if direction == "backward":
+        if direction == "backward" and layer in (None, _OUTPUT_LAYERS) and evidence.entropy_term:
+            sentence += ". The likeliest source is the entropy term, whose derivative can be NaN where its value is not"
+            advice = _ENTROPY
+        elif direction == "backward" and layer == _OUTPUT_LAYERS:  # they lie above all attention
+            advice = "Look at how the logits are masked, scaled and turned into log-probs."
+        elif direction == "backward":
             advice = f"Try another attention kernel, and look for a norm of zero in {layer or 'the model'}."
         if evidence.half_precision:
             options.append(Option("Use bfloat16, whose range is far wider than that of float16.", "bfloat16"))

@@ -39,7 +39,10 @@ def one_rank(rank: int, explanation: str) -> Cause:
 
 
 def unsampled_tokens(explanation: str) -> Cause:
-    text = "Set the response mask to 0 for tool output, and for all else that the policy did not sample."
+    text = (
+        "Set the response mask to 0 for tool output, and for all else that the policy did not sample. Train on the "
+        "engine's own token ids, and not on text that was tokenized again."
+    )
     return Cause("unsampled_tokens", explanation, (Option(text),))
 
 

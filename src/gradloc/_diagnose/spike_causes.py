@@ -223,6 +223,9 @@ def _token_mismatch(case: Case) -> Cause | None:
     which = "this token" if alone else "one token of this row"
     sentence = f"The trainer finds {which} {number(facts['rollout_ratio'])} times as likely as the rollout did."
     options = [Option("Sample in the trainer's precision, and check that the engine has the trainer's weights.")]
+    if facts.get("rollout_log_prob_is_infinite"):
+        sentence = f"The rollout gave {which} a log-prob of minus infinity, which a token that it sampled cannot have."
+        options = [Option("Find where that value comes from: an overflow in the engine, or a placeholder.")]
     weight = case.observed.values.get("importance_weight", 1)
     if case.top == "policy_ratio":  # the old log-probs are the rollout's, so every importance weight would be 1
         options.insert(0, _CLOSE_CLIP)

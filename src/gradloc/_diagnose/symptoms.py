@@ -12,6 +12,7 @@ from gradloc._diagnose import data, progress
 from gradloc._diagnose.advice import Host, Option
 from gradloc._diagnose.cause import CAP_WEIGHTS, lower_rate
 from gradloc._diagnose.findings import SymptomName
+from gradloc._diagnose.gap import lag_is_sound
 from gradloc._diagnose.intake import NONFINITE, NORM, OVERFLOWS, ZERO_NORM, overflows_are_routine
 from gradloc._diagnose.progress import COLD_START
 from gradloc._diagnose.run import Episode, Run
@@ -329,7 +330,9 @@ GAP_GROWTH = SymptomRule(
         UP,
         factor=_CLEAR,
         listed=lambda run, before, after: after > AGREES,
-        matters=lambda run, before, after: after > max(TENFOLD * before * entropy_factor(run), AGREES_IN_16_BITS),
+        matters=lambda run, before, after: (
+            after > max(TENFOLD * before * entropy_factor(run), AGREES_IN_16_BITS) and not lag_is_sound(run)
+        ),
     ),
     _ROSE,
     lambda host: (

@@ -19,6 +19,7 @@ PIECE = 1 << 16
 """Positions at a time. With fewer, calling the operations costs too much; with more, the temporaries do."""
 OPENING = 32
 """The first tokens of each response: a sample for measures that would cost too much on every token."""
+_PROMPT_END = 96  # the tokens before them that such a measure sees too
 # A row's temporaries take as much memory as those of about this many tokens.
 _TOKENS_PER_ROW = 8
 # In 16 bits a probability above 0.996 reads as 1, but its token still has a gradient.
@@ -56,6 +57,8 @@ class Block:
         prompts, responses = batch.input_ids.tensor_split([batch.input_ids.shape[1] - batch.weights.shape[1]], dim=1)
         tensors["first_ids"], tensors["prompt_hash"] = responses[:, :_HASHED], prompts.sum(dim=1, dtype=prompts.dtype)
         tensors |= {_PART + name: part for name, part in (batch.reward_parts or {}).items() if name}
+        start = prompts.shape[1]
+        tensors["opening_ids"] = batch.input_ids[:, max(start - _PROMPT_END, 0) : start + OPENING]
         if batch.importance_weights is not None:
             tensors["importance_weights"] = batch.importance_weights
         tensors["last_column"] = (batch.weights if batch.attention_mask is None else batch.attention_mask)[:, -1:]
@@ -211,7 +214,8 @@ class Rows:
 
     @property
     def opening_ids(self) -> Tensor:
-        return on_device(self._block.tensors["first_ids"][:, :OPENING], self._block.device)
+        """The end of the prompt, and then those columns."""
+        return on_device(self._block.tensors["opening_ids"], self._block.device)
 
     @property
     def has_importance_weights(self) -> bool:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from gradloc._backends.base import Backend
+from gradloc._batch import MOST_UNSAMPLED, unsampled
+from gradloc._measure.pipeline_sums import rows_apart
 from gradloc._probe import signals
 from gradloc._probe.collectives import Collectives
 from gradloc._probe.tokens import TokenTable, on_host
@@ -27,7 +29,7 @@ def take_census(tables: Sequence[TokenTable], backend: Backend, ranks: Collectiv
     rows, bad = [], []
     for index, (table, own) in enumerate(zip(tables, _like(on_host(signal), [t.ids for t in tables]), strict=True)):
         table.start, table.signal = starts[index * topology.data_size + topology.data_rank], own
-        rows += _rows(table, index, topology.data_rank)
+        rows += _rows(table, index, topology.data_rank, backend.vocabulary)
         bad += [table.number(*place) for place in (~table.pull.isfinite()).nonzero()[:most].tolist()]
     bad_weights = any(not bool(table.weights.isfinite().all()) for table in tables)
     parts = ranks.exchange_by_data_rank((rows, bad[:most], bad_weights))
@@ -66,12 +68,30 @@ def _like(flat: Tensor, shapes: Sequence[Tensor]) -> list[Tensor]:
 
 def _ranked(table: TokenTable, row: int, position: int, share: float) -> Ranked:
     stop = table.prompt_width + position + 1
-    prefix = zlib.crc32(repr(table.ids[row, :stop][table.attended[row, :stop]].tolist()).encode())
     sign = -1 if table.cotangent[row, position] < 0 else 1
-    return Ranked(table.number(row, position), share, float(table.weights[row, position]), sign, prefix)
+    return Ranked(
+        table.number(row, position), share, float(table.weights[row, position]), sign, _hash(table, row, stop)
+    )
 
 
-def _rows(table: TokenTable, micro_batch: int, rank: int) -> list[Row]:
+def _hash(table: TokenTable, row: int, stop: int | None = None) -> int:
+    return zlib.crc32(repr(table.ids[row, :stop][table.attended[row, :stop]].tolist()).encode())
+
+
+def _foreign(table: TokenTable, vocabulary: int | None) -> list[bool]:
+    """The rows that the engine saw otherwise than the trainer, or with many tokens that it cannot have sampled."""
+    counted, given = table.weights > 0, table.given
+    found = torch.zeros(len(counted), dtype=torch.bool)
+    if table.mismatch is not None:
+        found |= rows_apart(table.mismatch, counted & ~table.mismatch.isnan())
+    if vocabulary:
+        odd = unsampled(given.get("old_log_probs", table.log_probs), given.get("rollout_log_probs"), vocabulary)
+        found |= (odd & counted).sum(dim=1) > (2 * MOST_UNSAMPLED * counted.sum(dim=1)).clamp(min=1)
+    return found.tolist()
+
+
+def _rows(table: TokenTable, micro_batch: int, rank: int, vocabulary: int | None) -> list[Row]:
+    foreign = _foreign(table, vocabulary)
     stops = (table.start + table.live.sum(dim=1).cumsum(0)).tolist()
     return [
         Row(
@@ -79,9 +99,12 @@ def _rows(table: TokenTable, micro_batch: int, rank: int) -> list[Row]:
             rank=rank,
             row=int(name),
             span=(stops[row - 1] if row else table.start, stops[row]),
-            signal=signals.summarize(table.signal[row], table.ids[row], table.live[row]),
+            signal=signals.summarize(table.signal[row], table.ids[row], table.live[row], table.estimate[row]),
             bad_tokens=int((~table.pull[row].isfinite()).sum()),
             bad_output=not bool(table.log_probs[row].isfinite().all()),
+            prompt=_hash(table, row, table.prompt_width),
+            text=_hash(table, row),
+            foreign=foreign[row],
         )
         for row, name in enumerate(table.recorded.rows)
     ]

@@ -63,6 +63,7 @@ def gather_evidence(
         absent=[name for name in PER_TOKEN_EVIDENCE if name not in tables[0].given],
         not_finite=min(sources, key=lambda each: (SOURCES.index(each.source), each.padding), default=None),
         half_precision=any(table.recorded.computed_in == torch.float16 for table in tables),
+        entropy_term=any(table.term_of(index) == "entropy" for table in tables for index in table.per_token if index),
         policy_kl=moves / count / 2 if count else 0.0,
         padding_signal=at_padding / signal if signal else 0.0,
     )

@@ -21,6 +21,7 @@ SOURCES = (
 """What can be the first value that is not finite, in the order in which a loss uses them."""
 
 _CONTEXT = 24
+_MOST_GAP = 100.0  # nats. An infinite gap counts as this, so that it can be compared and stored
 
 
 class RowView:
@@ -31,7 +32,7 @@ class RowView:
         self._counted = table.weights[index] > 0
         self._given = {name: tensor[index] for name, tensor in table.given.items()}
         self._log_probs = table.log_probs[index]
-        self._mismatch = None if table.mismatch is None else table.mismatch[index]
+        self._mismatch = None if table.mismatch is None else table.mismatch[index].clamp(-_MOST_GAP, _MOST_GAP)
 
     def ordinary(self) -> dict[str, float]:
         """Its part in the batch's typical values."""
@@ -144,6 +145,8 @@ class RowView:
             chosen = self._mismatch[where]
             facts["rollout_ratio"] = float(chosen[chosen.abs().argmax()].exp())
             facts["row_rollout_ratio"] = float(self._mismatch[self._counted].mean().exp())
+            if bool((self._given["rollout_log_probs"][where] == -math.inf).any()):
+                facts["rollout_log_prob_is_infinite"] = True
             if self._table.bypassed:
                 facts["old_log_probs_are_rollout"] = True
         return facts

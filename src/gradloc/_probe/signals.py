@@ -23,8 +23,8 @@ def by_input(values: Tensor, places: Tensor, recorded: RecordedPass) -> Tensor:
     return spread.view(recorded.batch.input_ids.shape)
 
 
-def summarize(signal: Tensor, ids: Tensor, live: Tensor) -> Signal | None:
-    """One row's signal, given which of its response's tokens are `live`."""
+def summarize(signal: Tensor, ids: Tensor, live: Tensor, estimate: Tensor) -> Signal | None:
+    """One row's signal, given which of its response's tokens are `live`, and their estimates."""
     if not bool(signal.isfinite().all()) or not bool(signal.any()):
         return None
     # Strong positions lie above the last wide gap. Without one, the peak stands for them.
@@ -47,4 +47,13 @@ def summarize(signal: Tensor, ids: Tensor, live: Tensor) -> Signal | None:
         sources=tuple(sources),
         strong=tuple(sorted(strong.tolist())),
         loss_token=int(live[:predicted].sum()) if 0 <= predicted < len(live) and bool(live[predicted]) else None,
+        least_gain=_least_gain(signal, estimate),
     )
+
+
+def _least_gain(signal: Tensor, estimate: Tensor) -> float:
+    """A fault in the data amplifies some positions of a row. One in the device amplifies even the calmest."""
+    at_tokens, heavy = signal[-len(estimate) - 1 : -1], estimate > estimate.max() / FAR
+    if len(at_tokens) != len(estimate) or not bool(heavy.any()):
+        return 0.0
+    return float((at_tokens[heavy] / estimate[heavy]).min())

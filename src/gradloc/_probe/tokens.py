@@ -84,7 +84,8 @@ class TokenTable:
     def term_of(self, index: int) -> str:
         """What a further output is to the loss. An entropy is a positive value for each token that the loss rewards."""
         bonus = index in self.per_token and not bool((self.cotangents[index] > 0).any())
-        return "entropy" if bonus and float(self.output(index).sum()) > 0 else "auxiliary"
+        output = self.output(index)  # logits of minus infinity can make an entropy NaN at every token
+        return "entropy" if bonus and bool(output.any()) and not output.nansum() < 0 else "auxiliary"
 
     def policy_cotangent(self) -> Tensor:
         """The part of the log-prob's cotangent that the policy term accounts for. A KL term accounts for the rest."""

@@ -5,6 +5,7 @@ position's signal is the norm of the gradient that reached its embedding.
 """
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -29,6 +30,7 @@ class Signal:
     sources: tuple[int, ...]  # the strong positions of that token
     strong: tuple[int, ...]  # all strong positions
     loss_token: int | None  # the token that the last strong position predicts, counted from the row's first
+    least_gain: float = 0.0  # the lowest signal over estimate among its heavy tokens; 0 if that is not known
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,9 @@ class Row:
     signal: Signal | None = None
     bad_tokens: int = 0  # how many cotangents are not finite
     bad_output: bool = False  # whether the model's own output is not finite
+    prompt: int | None = None  # a hash of its prompt
+    text: int | None = None  # and of its whole text
+    foreign: bool = False  # whether the policy, as the trainer sees it, cannot have written it
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,15 @@ class Census:
         for each in ranking.tokens:
             sums[self.row_of(each.token)] += each.share
         return sums
+
+    def distinct(self, rows: Iterable[int]) -> int:
+        """How many different texts these rows have. Copies of a row are one finding."""
+        return len({(index,) if (text := self.rows[index].text) is None else text for index in rows})
+
+    def copies(self, rows: Iterable[int]) -> list[int]:
+        """All rows that have the text of one of these."""
+        texts = {self.rows[index].text for index in rows} - {None}
+        return [index for index, row in enumerate(self.rows) if row.text in texts]
 
     def row_of(self, token: int) -> int:
         """The index in `rows` of the row that holds a token."""

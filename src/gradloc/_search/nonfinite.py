@@ -43,6 +43,11 @@ def _blame_activations(search: Search, micro_batch: int) -> bool:
     if rows == {}:  # it is not finite whatever is probed, and no row shows why
         raise Unfinished("inconclusive")
     search.poisoned += rows or {}
+    census = search.census
+    if census.distinct(search.poisoned) <= search.settings.max_sequences:
+        copies = census.copies(rows or ())
+        for other in sorted({census.rows[index].micro_batch for index in copies} - {micro_batch}):
+            search.poisoned += [index for index in search.inspect(other) or () if index in copies]
     return rows is not None
 
 
@@ -56,7 +61,7 @@ def _blame_cotangents(search: Search) -> bool:
             "token"
         ):
             whole.append(index)
-    if len(whole) > min(search.room("row"), max(len(census.rows) // 2, 1)):
+    if census.distinct(whole) > min(search.room("row"), max(len(census.rows) // 2, 1)):
         return False
     for index in whole:
         search.confirm(search.row(index))
@@ -77,6 +82,11 @@ def _blame_overflows(search: Search, micro_batch: int) -> bool:
             span = left if _is_bad(search, left) else right
         row = census.row_of(span[0])
         neighbours = sum(census.row_of(each.suspect.selection[0][0]) == row for each in search.taken)
+        copies = [index for index in census.copies([row]) if search.row(index).selection]
+        if len(copies) > search.room("token") and search.room("row"):  # too many to blame token by token
+            if not sum(search.confirm(search.row(index)) for index in copies):
+                return False
+            continue
         if search.room("token") and neighbours < TOKENS_IN_A_ROW and search.confirm(search.token(span[0])):
             continue
         if not (search.room("row") and search.confirm(search.row(row))):

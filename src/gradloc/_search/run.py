@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from gradloc._record import PathStep
-from gradloc._search.backward import search_backward_pass
+from gradloc._search.backward import loud_rank, search_backward_pass
 from gradloc._search.bisection import bisect
 from gradloc._search.census import FAR
 from gradloc._search.guesses import guess
@@ -41,6 +41,10 @@ def find(search: Search) -> Finding:
     if not search.settings.bisect_budget_steps:
         return _conclude(search, "budget")
     try:
+        if math.isfinite(search.norm) and (rank := loud_rank(search.census)) is not None:
+            search.faulty_rank = rank
+            search.sweep(behind=False)  # for the profile
+            return _conclude(search, None)
         if math.isfinite(search.norm) or (clear_nonfinite(search) and not search.explained):
             (_guided if search.settings.search == "guided" else bisect)(search)
         search.check_repeats()
@@ -72,7 +76,7 @@ def _guided(search: Search) -> None:
 
 def _conclude(search: Search, reason: str | None) -> Finding:
     taken = [] if reason == "not_replayable" or search.faulty_rank is not None else _confirmed(search, reason)
-    poisoned = search.poisoned if len(search.poisoned) <= search.settings.max_sequences else []
+    poisoned = search.poisoned if search.census.distinct(search.poisoned) <= search.settings.max_sequences else []
     rows = {each.suspect.number: each.measure for each in taken if each.suspect.kind == "row"}
     inputs = [(each.suspect.inputs, each.measure) for each in taken if each.suspect.kind == "input"]
     culprits = {each.suspect.number: each.measure for each in taken if each.suspect.kind == "token"}

@@ -102,6 +102,9 @@ class Search:
         return min(measure.norm, measure.distance) > self.remainder.norm
 
     def room(self, kind: str) -> int:
+        if kind == "row" and not math.isfinite(self.norm):  # a NaN in a row is also in each copy of it
+            rows = (each.suspect.number for each in self.taken if each.suspect.kind == kind)
+            return self.settings.max_sequences - self.census.distinct(rows)
         most = self.settings.max_culprits if kind == "token" else self.settings.max_sequences
         return most - sum(each.suspect.kind == kind for each in self.taken)
 

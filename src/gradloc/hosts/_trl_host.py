@@ -1,10 +1,13 @@
 """TRL's words for GradLoc's advice: arguments of `GRPOConfig`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from gradloc._diagnose.advice import Host
 from gradloc.hosts import _trl_measures
+
+_LAG_KEYS = ("steps_per_generation", "num_iterations", "gradient_accumulation_steps", "max_staleness")
 
 
 class TrlHost(Host):
@@ -30,7 +33,15 @@ class TrlHost(Host):
     HOW_TO_WATCH = "call gradloc.hosts.trl.attach(trainer)"
 
     def read(self, args: Any) -> None:
-        self.config = {key: getattr(args, key, None) for key in (*self.NUMBERS.values(), *_trl_measures.READ)}
+        keys = (*self.NUMBERS.values(), *_trl_measures.READ, *_LAG_KEYS)
+        self.config = {key: getattr(args, key, None) for key in keys}
+
+    def _own_lag(self) -> int:
+        return self.config.get("max_staleness") or 0
+
+    def _reuse(self) -> int:
+        passes, epochs, in_a_step = (self.config.get(key) or 1 for key in _LAG_KEYS[:3])
+        return math.ceil(passes * epochs / in_a_step) - 1
 
     def how_to_paste(self, overrides: Sequence[str], *, own: bool) -> str:
         return f"Set this in {'the call to attach' if own else 'GRPOConfig'}."

@@ -60,6 +60,14 @@ def truncate_token_weights(config: Config) -> Plan:
     return _cannot_correct(config) or _correct(config, mode, WEIGHT_CAP)
 
 
+def weights_by_token(config: Config) -> Plan:
+    """A sequence's weight is the product of its tokens', which vanishes in a long response."""
+    by_sequence = config["use_vllm"] and config[_CORRECTION] and config[_MODE].startswith("sequence")
+    if by_sequence and config["loss_type"] == "vespo":
+        return Obstacle("The vespo loss weighs whole sequences by itself.")
+    return {_MODE: "token_truncate"} if by_sequence else {}
+
+
 def mask_drifting_rows(config: Config) -> Plan:
     if obstacle := _cannot_correct(config):
         return obstacle
@@ -120,6 +128,7 @@ def bfloat16(config: Config) -> Plan:
 
 MEASURES: dict[str, Measure] = {
     "truncate_token_weights": truncate_token_weights,
+    "weights_by_token": weights_by_token,
     "mask_drifting_rows": mask_drifting_rows,
     "close_clip": close_clip,
     "normalize_advantages": normalize_advantages,

@@ -1,6 +1,7 @@
 """verl's words for GradLoc's advice, and the values in force."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,11 @@ from gradloc.hosts._verl_presets import PRESETS
 from gradloc.hosts._verl_settings import KEYS
 
 _ABSENT = object()
+_V1, _MODE, _MOST_VERSIONS = "trainer.use_v1", "trainer.v1.trainer_mode", "trainer.v1.sampler.max_off_policy_threshold"
+_STALENESS = "async_training.staleness_threshold"  # only the fully asynchronous trainer has it
+_OWN_NODES = "rollout.nnodes"  # and only that and the one-step-off trainer have this
+_LAG_KEYS = (_V1, _MODE, _MOST_VERSIONS, _STALENESS, _OWN_NODES)
+_USUAL_VERSIONS = 8  # verl's default, for a run that sets no bound
 
 
 class VerlHost(Host):
@@ -41,7 +47,7 @@ class VerlHost(Host):
     def values_in(cls, config: Any, prefix: str = "") -> dict[str, Any]:
         """The values that advice cares about, from the whole config or from its part under `prefix`."""
         found = {}
-        for key in (*cls.NUMBERS.values(), *measures.READ):
+        for key in (*cls.NUMBERS.values(), *measures.READ, *_LAG_KEYS):
             value = config if key.startswith(prefix) else _ABSENT
             for name in key.removeprefix(prefix).split("."):
                 value = value.get(name, _ABSENT) if isinstance(value, Mapping) else _ABSENT
@@ -75,6 +81,14 @@ class VerlHost(Host):
         ):
             overrides.append(self.spell(self.own_key("use_configured_lr"), True))
         return overrides
+
+    def _own_lag(self) -> int:
+        config = self.config
+        if _OWN_NODES in config:
+            return 1 + math.ceil(config.get(_STALENESS) or 0)
+        if config.get(_V1) and config.get(_MODE, "sync") != "sync":
+            return int(config.get(_MOST_VERSIONS) or _USUAL_VERSIONS)
+        return 0
 
     def own_key(self, name: str) -> str:
         return f"{ACTOR}.{name}" if name in KEYS else f"{ACTOR}.gradloc.{name}"

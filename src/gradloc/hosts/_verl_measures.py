@@ -91,6 +91,11 @@ def truncate_token_weights(config: Config) -> Plan:
     return rollout_log_probs(config) | ({_WEIGHT_CAP: cap} if upper > WEIGHT_CAP else {})
 
 
+def weights_by_token(config: Config) -> Plan:
+    """A sequence's weight is the product of its tokens', which vanishes in a long response."""
+    return {_WEIGHTS: "token"} if config.get(_WEIGHTS) == "sequence" else {}
+
+
 def _mask_drifting_rows(config: Config, *, patched: bool) -> Plan:
     rule, in_force = "geometric" if patched else "seq_mean_k1", config.get(_REJECTION)
     if obstacle := _bypassed(config):
@@ -228,6 +233,7 @@ def _replay_routes(config: Config, *, mode: str, routes: Measure) -> Plan:
 _SHARED: dict[str, Measure] = {
     "rollout_log_probs": rollout_log_probs,
     "truncate_token_weights": truncate_token_weights,
+    "weights_by_token": weights_by_token,
     "close_clip": close_clip,
     "normalize_advantages": normalize_advantages,
     "no_entropy_bonus": lambda config: not_yet(config, {_ENTROPY: 0}),

@@ -5,6 +5,7 @@ from statistics import median
 from gradloc._diagnose import shared_causes as shared
 from gradloc._diagnose.advice import Option
 from gradloc._diagnose.cause import Cause
+from gradloc._diagnose.gap import is_confined
 from gradloc._diagnose.rule import Found, Kind, rule
 from gradloc._diagnose.run import Run
 from gradloc._diagnose.symptoms import AGREES, AGREES_IN_16_BITS
@@ -42,6 +43,9 @@ def one_rank(run: Run) -> Found:
     gains, ranks = run["loudest_rank_gain"], run["loudest_rank"].latest(SHORTEST)
     if len(gains.streak(lambda gain: gain >= _LOUD)) < SHORTEST or len(set(ranks)) != 1:
         return None
+    # Rows that the policy did not write can be as loud, and a data loader can hand them to one rank every time.
+    if is_confined(run) or any(each.cause == "unsampled_tokens" for each in run.evidence.values()):
+        return None
     return shared.one_rank(
         int(ranks[0]),
         f"In three batches in a row, the backward pass on rank {ranks[0]:.0f} made "
@@ -54,6 +58,10 @@ def one_rank(run: Run) -> Found:
 def pass_mismatch(run: Run) -> Found:
     gaps, least = run["pass_gap"], AGREES_IN_16_BITS if run["precision_bits"].last < 32 else AGREES
     if (since := gaps.twice(lambda gap: gap > least)) is None:
+        return None
+    # Under a lag, a loop may take the old log-probs when it samples. They then agree with the rollout's, as both did
+    # with the training pass before the first update.
+    if run.host.engine_lag and gaps.first[0] <= least and not run["gap"].last > gaps.last / 2:
         return None
     text = (
         "Make the two passes the same: check that attention does not cross packed rows, that dropout is off, and that "

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Generator, Tensor, nn
 from verl.trainer.ppo.core_algos import agg_loss, register_policy_loss
 
+from gradloc._tools.demo.cases import engines
 from gradloc._tools.demo.cases import update_mistakes as updates
 from gradloc._tools.demo.cases.recipe import Batch, Recipe
 from gradloc._tools.demo.cases.rollout import Rollout, Sampling
@@ -246,6 +247,18 @@ CASES = {
     "top_p": Case(TopP, "truncated_sampling", can_start_late=False),
     "late_log_probs": Case(LateLogProbs, "misaligned_log_probs"),
     "stale_engine": Case(StaleEngine, "stale_rollout"),
+    "unloaded_engine": Case(partial(engines.UnloadedEngine, steps=18), "unloaded_engine"),
+    "early_checkpoint": Case(partial(engines.EarlyCheckpoint, steps=18), "stale_rollout"),
+    "adapter_twice": Case(partial(engines.AdapterTwice, steps=18), "engine_changed"),
+    "lost_layer": Case(partial(engines.LostLayer, steps=18), "engine_changed"),
+    "long_lag": Case(engines.LongLag, "stale_rollout", can_start_late=False),
+    "frozen_behind_lag": Case(partial(engines.FrozenBehindLag, steps=30), "stale_rollout", can_start_late=False),
+    "mild_top_p": Case(partial(engines.MildTopP, steps=18), "truncated_sampling"),
+    "top_k": Case(partial(engines.TopK, steps=18), "truncated_sampling"),
+    "own_temperature": Case(partial(engines.OwnTemperature, steps=18), "temperature_mismatch"),
+    "repetition_penalty": Case(partial(engines.RepetitionPenalty, steps=18), "sampling_penalty"),
+    "other_prompt": Case(partial(engines.OtherPrompt, steps=18, ranks=2), "prompt_mismatch"),
+    "retokenized": Case(partial(engines.Retokenized, steps=18, rollout_log_probs=False), "unsampled_tokens"),
     "tool_output": Case(ToolOutput, "unsampled_tokens"),
     "tool_output_alone": Case(
         partial(ToolOutput, rollout_log_probs=False),
