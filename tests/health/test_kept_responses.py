@@ -63,7 +63,7 @@ def test_files_that_are_gone_or_damaged_are_said_to_be(tmp_path, capsys):
 
 def test_responses_of_abandoned_steps_are_not_the_runs(tmp_path):
     first = Writer(tmp_path / "dump").run(5)
-    first.watcher.save(tmp_path)
+    first.save(tmp_path)
     first.run(10).resumed(tmp_path, 5).run(3)
     assert sorted(load(tmp_path / "dump").responses) == [1, 6]
 

@@ -13,7 +13,7 @@ from gradloc._cli import main
 
 def test_a_gap_that_jumps_at_a_resume_says_so_live_and_afterwards(tmp_path, capsys):
     first = Writer(tmp_path / "dump").run(12, gap=1e-6)
-    first.watcher.save(tmp_path)
+    first.save(tmp_path)
     run = first.run(2, gap=1e-6).resumed(tmp_path, 12).run(8, gap=0.5)
     found = run.explained(capsys)
     assert [(each["kind"], each["step"]) for each in found["events"]] == [("resume", 13)]
@@ -23,7 +23,7 @@ def test_a_gap_that_jumps_at_a_resume_says_so_live_and_afterwards(tmp_path, caps
 
 def test_a_resume_with_other_settings_is_listed_and_is_no_warning(tmp_path, capsys):
     first = Writer(tmp_path / "dump").run(4)
-    first.watcher.save(tmp_path)
+    first.save(tmp_path)
     run = first.resumed(tmp_path, 4, on_spike="skip").run(4)
     assert not any(line["warnings"] for line in run.lines())
     assert [each for line in run.lines() for each in line["events"]] == run.explained(capsys)["events"]
@@ -35,7 +35,7 @@ def test_a_resume_with_other_settings_is_listed_and_is_no_warning(tmp_path, caps
 
 def test_trouble_long_after_a_resume_is_not_laid_to_it(tmp_path, capsys):
     first = Writer(tmp_path / "dump").run(4)
-    first.watcher.save(tmp_path)
+    first.save(tmp_path)
     found = first.resumed(tmp_path, 4).run(10).run(8, right=0.1).explained(capsys)
     assert found["state"] == "failed" and "the resume" not in found["explanation"]
 

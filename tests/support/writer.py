@@ -1,4 +1,4 @@
-"""A loop whose responses, rewards and sources are a test's own, with a tokenizer. The weights never change."""
+"""A loop whose responses, rewards and sources are a test's own, with a tokenizer. It learns next to nothing."""
 
 import json
 from functools import partial
@@ -24,7 +24,7 @@ class Writer:
         torch.manual_seed(0)
         self.model, self.folder, self.step = nn.Embedding(len(WORDS), len(WORDS)), folder, 0
         nn.init.zeros_(self.model.weight)
-        self.passes = 0
+        self.optimizer, self.passes = torch.optim.SGD(self.model.parameters(), lr=1e-3), 0
         settings = gradloc.Settings(**{"grad_norm_threshold": 1e6, "bisect_dump_dir": folder} | settings)
         self.watcher = gradloc.Watcher(self.model, settings, tokenizer=tokenizer)
 
@@ -56,6 +56,7 @@ class Writer:
             log_probs = self.watcher.record(partial(self._log_probs, ids), batch)
             (-weights * advantages * log_probs).sum().backward()
             self.watcher.finish_step(self.step)
+            self.optimizer.step()
             self.watcher.finish_batch()
             self.model.zero_grad()
         return self
@@ -64,9 +65,14 @@ class Writer:
         self.passes += 1
         return self.model(ids[:, 2:-1]).log_softmax(-1).gather(2, ids[:, 3:, None])[..., 0]
 
+    def save(self, checkpoint):
+        torch.save(self.model.state_dict(), checkpoint / "model.pt")
+        self.watcher.save(checkpoint)
+
     def resumed(self, checkpoint, step, **settings):
         """Another process, which loads a checkpoint of that step."""
         later = Writer(self.folder, **settings)
+        later.model.load_state_dict(torch.load(checkpoint / "model.pt"))
         later.watcher.load(checkpoint)
         later.step = step
         return later
