@@ -1,5 +1,6 @@
 """What loops of the user's own do, on one device: GradLoc gets them right, or says that it cannot."""
 
+import itertools
 import json
 from functools import partial
 
@@ -70,11 +71,11 @@ def assert_dropped(loop, tolerance=1e-3, **options):
 
 
 def jitter(model, where):
-    """Every pass is 2% off, by a generator that GradLoc cannot restore."""
-    generator = torch.Generator().manual_seed(1)
+    """Every pass is 2% off, by a generator that GradLoc cannot find."""
+    hidden_away = itertools.repeat(torch.Generator().manual_seed(1))
 
     def noisy(values):
-        return values * (1 + 0.02 * torch.randn(values.shape, generator=generator))
+        return values * (1 + 0.02 * torch.randn(values.shape, generator=next(hidden_away)))
 
     def after(_, __, output):
         if where == "backward" and output.requires_grad:

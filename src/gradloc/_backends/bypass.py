@@ -4,7 +4,6 @@ A replay rebuilds only what went through those outputs. Behind a NaN or a huge s
 lost the rest, so this goes by the graph of each backward pass, and by whether anything wrote to a gradient in between.
 """
 
-import sys
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
@@ -13,9 +12,9 @@ import torch
 from torch import Tensor
 
 from gradloc._backends.base import Bypass
-from gradloc._backends.graph import Edge, edge_of, graph_of
+from gradloc._backends.calls import backward_call
+from gradloc._backends.graph import Edge, edge_of, graph_of, leaves_sharing_a_term
 from gradloc._backends.parking import local
-from gradloc._backends.recorded import as_outputs
 from gradloc._backends.sharding import Sharding
 
 _WATCHED = 0  # in the place of a tensor's id: any weight of the watched model
@@ -24,7 +23,9 @@ _EARLIER = "the gradient was not zero when the step's first recorded backward pa
 _BETWEEN = "something else than the recorded backward passes wrote to the gradient"
 _UNSEEN = "GradLoc could not see the loss, since it was not given to a plain `backward` in the thread that recorded"
 _UNFOLLOWED = "a tensor outside the model joined in too late in the step for GradLoc to follow its gradient"
-_BACKWARD = torch.autograd.backward.__code__
+_LEFT_OUT = "the `inputs` of `backward` left out a trained tensor"
+_SHARED = "a trained tensor that `forward` does not use is in one term of the loss with what `forward` returns"
+_NOT_FINITE = "a tensor outside the model has a gradient that is not finite"
 
 _Mark = tuple[weakref.ref[Tensor], int, int] | None
 
@@ -42,6 +43,11 @@ class Bypasses:
         self._earlier: dict[int, list[Tensor]] = {}  # the norms of what the gradients held before their first pass
         self._seen: dict[int, str] = {}
         self._task: int | None = None
+        self._in_losses = weakref.WeakValueDictionary[int, Tensor]()  # outside the model, and not through the record
+        self._inputs: list[set[int]] = []  # of each backward pass that was given some
+        self._sharing: set[int] = set()
+        self.only_asked: set[int] = set()
+        """The ids of the recorded passes whose cotangents come from `torch.autograd.grad` alone."""
 
     def before_forward(self) -> None:
         self._compare()
@@ -64,14 +70,21 @@ class Bypasses:
         for key, grads in self._gradients().items():
             if key not in self._earlier:
                 self._earlier[key] = [torch.linalg.vector_norm(local(each)) for each in grads if each is not None]
-        losses, own = _losses(self._thread), self._sharding.leaves()
-        if losses is None:
+        if (call := backward_call(self._thread)) is None:
             self._seen.setdefault(_WATCHED, _UNSEEN)
-        graph, gathered = graph_of(losses or (), short_of=self._ends), self._outside.holders_of_gathered()
+            return
+        self._inputs += [] if call.inputs is None else [call.inputs]
+        graph = graph_of(call.losses, short_of=self._ends)
         if graph.has_hidden_part:
             self._seen.setdefault(_WATCHED, _IN_THE_LOSS)
-        for leaf in graph.leaves:
-            self._seen.setdefault(_WATCHED if id(leaf) in own else id(gathered.get(id(leaf), leaf)), _IN_THE_LOSS)
+        if graph.leaves:
+            own, gathered = self._sharding.leaves(), self._outside.holders_of_gathered()
+            others = [gathered.get(id(leaf), leaf) for leaf in graph.leaves if id(leaf) not in own]
+            self._in_losses.update({id(leaf): leaf for leaf in others})
+            for key in [*map(id, others), *[_WATCHED] * (len(others) < len(graph.leaves))]:
+                self._seen.setdefault(key, _IN_THE_LOSS)
+            if others:  # such as a learnt temperature: a culprit's gradient is in it, and no replay takes that out
+                self._sharing |= set(map(id, leaves_sharing_a_term(call.losses, self._ends))) - own
 
     def backward_ended(self) -> None:
         self._marks = self._mark()
@@ -88,12 +101,20 @@ class Bypasses:
         """
         if any(had_gradient and id(each) not in self._earlier for each, had_gradient in reached):
             return Bypass(False, _UNFOLLOWED)
+        trained = {id(each) for each in self._sharding.holders if each.grad is not None}
+        if any(not inputs >= trained | {id(each) for each, _ in reached} for inputs in self._inputs):
+            return Bypass(False, _LEFT_OUT)
+        if self._sharing:
+            return Bypass(False, _SHARED)
+        grads = (each.grad for each in self._in_losses.values())
+        if not all(bool(local(each).sum(dtype=torch.float32).isfinite()) for each in grads if each is not None):
+            return Bypass(False, _NOT_FINITE)
         for key in (*(id(each) for each, _ in reached), _WATCHED):
             if key in self._seen:
                 return Bypass(key == _WATCHED, self._seen[key])
             if any(bool(norm != 0) for norm in self._earlier.get(key, ())):
                 return Bypass(key == _WATCHED, _EARLIER)
-        return None
+        return Bypass(True, _UNSEEN) if self.only_asked else None
 
     def _follow(self, leaves: Iterable[Tensor]) -> None:
         own = self._sharding.leaves() | self._outside.holders_of_gathered().keys()
@@ -114,25 +135,6 @@ class Bypasses:
         for key in self._marks.keys() & now.keys():
             if not all(map(_same, self._marks[key], now[key])):
                 self._seen.setdefault(key, _BETWEEN)
-
-
-def _losses(thread: int) -> Sequence[Tensor] | None:
-    """What this thread has called `backward` on. torch tells a hook no more than the node that it sits on.
-
-    On an accelerator the hook runs in another thread, while this one waits in that call. Whatever is not as expected
-    gives None, so a change in torch can cost a step, but cannot let a wrong gradient through.
-    """
-    losses, frame = list[Tensor](), sys._current_frames().get(thread)
-    while frame is not None:
-        if frame.f_code is _BACKWARD:  # a reentrant checkpoint makes one such call within another
-            arguments = frame.f_locals
-            if (
-                "inputs" not in arguments or arguments["inputs"] is not None
-            ):  # then only some tensors get their gradient
-                return None
-            losses += as_outputs(arguments.get("tensors"))
-        frame = frame.f_back
-    return losses if losses and all(isinstance(each, Tensor) for each in losses) else None
 
 
 def _same(before: _Mark, now: _Mark) -> bool:

@@ -1,5 +1,6 @@
 """Walk autograd's graph."""
 
+import math
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ def graph_of(tensors: Sequence[Tensor | None], *, short_of: Container[Edge] = ()
     """The graph behind these tensors, by ways that avoid some edges. Nodes before `first_node` are earlier ones."""
     leaves = [each for each in tensors if each is not None and each.requires_grad and each.is_leaf]
     hidden = borrowed = False
-    for node in _nodes(tensors, short_of):
+    for node in _nodes([(each.grad_fn, each.output_nr) for each in tensors if each is not None], short_of):
         if hasattr(node, "variable"):
             leaves.append(node.variable)
         hidden = hidden or "Checkpoint" in type(node).__name__
@@ -40,12 +41,33 @@ def graph_of(tensors: Sequence[Tensor | None], *, short_of: Container[Edge] = ()
     return Graph(leaves, hidden, borrowed)
 
 
-def _nodes(tensors: Sequence[Tensor | None], short_of: Container[Edge]) -> Iterator[Any]:
-    waiting: list[tuple[Any, int]] = [(each.grad_fn, each.output_nr) for each in tensors if each is not None]
+def leaves_sharing_a_term(losses: Sequence[Tensor], ends: Container[Edge]) -> Iterator[Tensor]:
+    """Those in a term of the loss that also leads to one of the `ends`. Terms are scalars that are only added up."""
+    waiting: list[Any] = [each.grad_fn for each in losses]
+    seen = {None}
+    while waiting:
+        if (node := waiting.pop()) in seen:
+            continue
+        seen.add(node)
+        inputs = [each for each, _ in node.next_functions if each is not None]
+        is_scalar = all(math.prod(each.shape) == 1 for each in node._input_metadata)
+        if is_scalar and (len(inputs) == 1 or type(node).__name__ in ("AddBackward0", "SubBackward0")):
+            waiting += [each for each, result in node.next_functions if not _is_among(each, result, ends)]
+            continue
+        term = list(_nodes([(node, 0)], ends))
+        if any(_is_among(*edge, ends) for each in term for edge in each.next_functions):
+            yield from (each.variable for each in term if hasattr(each, "variable"))
+
+
+def _is_among(node: Any, result: int, edges: Container[Edge]) -> bool:
+    return node is not None and (node._sequence_nr(), result) in edges
+
+
+def _nodes(waiting: list[tuple[Any, int]], short_of: Container[Edge]) -> Iterator[Any]:
     seen = {None}
     while waiting:
         node, result = waiting.pop()
-        if node not in seen and (node._sequence_nr(), result) not in short_of:
+        if node not in seen and not _is_among(node, result, short_of):
             seen.add(node)
             waiting += node.next_functions
             yield node

@@ -4,6 +4,7 @@ A rank that fails inside a distributed model leaves the others waiting in its ne
 them. So in an extra pass the ranks vote before each of the model's collectives, and enter it only if none has failed.
 """
 
+import mmap
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,8 @@ from gradloc._backends.base import PassFailed, Topology
 
 # A vote is one number, and the largest wins. Those in between stand for collectives.
 _DONE, _FAILED = 0, 1 << 30
-_GLOO_COPIES = 2
+# gloo's working memory for one collective: copies of its tensors, and what its thread's heap may grow by.
+_GLOO_COPIES, _HEAP_GROWTH = 2, 1 << 20
 
 
 class _AnotherRankFailed(Exception):
@@ -39,9 +41,11 @@ class Lockstep:
         if group is None:
             yield
             return
-        # gloo makes working copies once it has begun, when it is too late to fail. So their room is tried first.
+        # gloo makes working copies once it has begun, when it is too late to fail. So their room is tried first,
+        # with the system and not with malloc, which may have room for this thread and none for gloo's.
         on_host = (each for each in tree_leaves(args) if isinstance(each, Tensor) and each.is_cpu)
-        torch.empty(_GLOO_COPIES * sum(each.nbytes for each in on_host), dtype=torch.uint8, device="cpu")
+        if size := sum(each.nbytes for each in on_host):
+            mmap.mmap(-1, _GLOO_COPIES * size + _HEAP_GROWTH, access=mmap.ACCESS_COPY).close()
         self._wait_for_turn(self._topology.size - group.size() + 1)
         self._in_collective = group.size() > 1
         yield

@@ -83,7 +83,7 @@ def host_fits(size: int, device: torch.device, needed: int = 0) -> bool:
 
 def is_exhausted(error: BaseException) -> bool:
     """On a CPU, torch raises a plain `RuntimeError`."""
-    words = ("can't allocate memory", "bad_alloc", "out of memory")
+    words = ("allocate memory", "bad_alloc", "out of memory")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(each in str(error) for each in words)
 
 

@@ -19,6 +19,8 @@ _FRAMEWORKS = ("torch.autograd", "torch.distributed", "torch.nn.parallel", "mega
 # These only pass a call on, so the writer is their caller.
 _GO_BETWEENS = (__name__, "torch._dynamo", "torch._compile", "torch._ops", "torch._tensor", "torch.overrides")
 _HANDLERS = ("__torch_function__", "__torch_dispatch__")
+# Under a mode, torch 2.9 compiles anew for every call, until it gives up on that function for the training too.
+_MODES_RECOMPILE = torch.__version__ < "2.13"
 
 
 class _Kind(NamedTuple):
@@ -85,7 +87,7 @@ class Operations(TorchDispatchMode):
     def seen(self, lockstep: Lockstep | None) -> Iterator[None]:
         """Around the host's code, inside `undone`."""
         self._lockstep = lockstep
-        with self:
+        with self, torch.compiler.set_stance("eager_on_recompile") if _MODES_RECOMPILE else nullcontext():
             yield
 
     def restore_generators(self) -> None:

@@ -4,18 +4,29 @@ From each function the walk follows its closure and defaults, and the globals an
 finds `self.rng` if the code says `rng`, and leaves the trainer's data loader alone.
 """
 
+import dis
 import sys
+import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property, partial
 from itertools import islice
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any
 
 from torch import Tensor, nn
 
 from gradloc._backends.generators import generator_types
+from gradloc._backends.slots import Slot
 
 # Their code keeps no state of a user's. Only what a user has put into their objects is followed.
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy"} - {"__main__"}
@@ -23,134 +34,147 @@ _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy"} - {"__main__"}
 _IMPLIED = {"forward", "backward", "__call__", "__wrapped__", "__getitem__", "__next__", "__enter__", "__exit__"}
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _PLAIN = {str, bytes, int, float, bool, type(None)}
-# A longer list is data. With the second bound, a walk takes under a second whatever it runs into.
-_MOST_ITEMS, _MOST_OBJECTS = 1000, 300_000
-
-Slot = tuple[dict[Any, Any] | CellType, Any]
-"""Where an object is kept: a dictionary and a key, or a closure's cell."""
+# A longer container is probably data, so it comes last, and only its beginning is read.
+_SHORT, _MOST_ITEMS = 32, 1000
+# The walk ends after so many objects, or so many of the data. That bounds its time whatever it runs into.
+_MOST_OBJECTS, _MOST_DATA = 300_000, 10_000
 
 
 class Reach:
-    """All that the `roots` lead to. With `hooks`, also what the hooks on modules and tensors lead to."""
+    """All that the `roots` lead to, also through the hooks on modules and tensors."""
 
-    def __init__(self, roots: Iterable[Any], *, hooks: bool) -> None:
+    def __init__(self, roots: Iterable[Any]) -> None:
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
         self.generators: list[Any] = []
         self.tensor_slots: list[Slot] = []
         self.generator_slots: list[Slot] = []
-        self._hooks, self._generator_types = hooks, generator_types()
+        self.number_slots: list[Slot] = []
+        """Those of floats and NumPy's values."""
+        numpy = sys.modules.get("numpy")
+        self._number_types = (float, numpy.ndarray, numpy.floating) if numpy else (float,)
+        self._generator_types, self._codes = generator_types(), list[CodeType]()
         self._names, self._seen = set(_IMPLIED), dict[int, Any]()
-        self._spaces: dict[int, tuple[Mapping[str, Any], set[str], Any]] = {}  # each with its unread names and owner
-        self._waiting = deque(roots)
-        while self._waiting and len(self._seen) < _MOST_OBJECTS:
-            each = self._waiting.popleft()
-            if type(each) not in _PLAIN and id(each) not in self._seen:
-                self._seen[id(each)] = each
-                self._visit(each)
-            if not self._waiting:
-                self._read_named()
-        del self._seen, self._spaces, self._waiting
+        self._unread: dict[str, list[Any]] = {}  # by a name that no code has said yet, the places that have it
+        self._data = deque[Slot]()
+        global_hooks = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+        self._waiting = deque([*roots, *global_hooks])
+        self._walk(_MOST_OBJECTS)
+        most = len(self._seen) + _MOST_DATA
+        for _ in range(_MOST_DATA):
+            if self._data:
+                self._note(self._data.popleft())
+                self._walk(most)
+        del self._seen, self._unread, self._waiting, self._data
 
     @property
     def leaves(self) -> list[Tensor]:
         """The tensors that can get a gradient. FSDP1 leaves stale views about, for which `is_leaf` raises."""
         return [each for each in self.tensors if each.requires_grad and each._base is None and each.is_leaf]
 
+    @cached_property
+    def assigned(self) -> set[Any]:
+        """The names and keys that the code assigns to, or into."""
+        return {name for code in self._codes for name in _assigned_in(code)}
+
+    def _walk(self, most: int) -> None:
+        while self._waiting and len(self._seen) < most:
+            each = self._waiting.popleft()
+            if type(each) not in _PLAIN and id(each) not in self._seen:
+                self._seen[id(each)] = each
+                self._visit(each)
+
     def _visit(self, each: Any) -> None:
         kind, follow = type(each), self._waiting.extend  # `isinstance` would run a proxy's own code
         if issubclass(kind, Tensor):
-            self.tensors.append(each)
-            for table in (each._backward_hooks, each._post_accumulate_grad_hooks) if self._hooks else ():
-                follow((table or {}).values())
+            if not issubclass(kind, nn.parameter.UninitializedTensorMixin):
+                self.tensors.append(each)
+                for table in (each._backward_hooks, each._post_accumulate_grad_hooks):
+                    follow((table or {}).values())
         elif issubclass(kind, self._generator_types):
             self.generators.append(each)
         elif kind is FunctionType:
-            self._visit_function(each)
-        elif kind is CellType:
-            self._note((each, None), held_in((each, None)))
+            follow((each.__defaults__, each.__kwdefaults__, vars(each).get("__wrapped__")))
+            for slot in _closure(each):
+                self._note(slot)
+            self._visit_code(each.__code__, each.__globals__)
+        elif kind is GeneratorType:
+            if (frame := each.gi_frame) is not None:
+                follow(list(frame.f_locals.values()))
+                self._visit_code(frame.f_code, frame.f_globals)
         elif kind is MethodType:
             follow((each.__func__, each.__self__))
+        elif issubclass(kind, BuiltinMethodType | MethodWrapperType):
+            follow([each.__self__])
         elif issubclass(kind, partial):
             follow((each.func, each.args, each.keywords))
         elif kind in (property, staticmethod, classmethod):
             follow([each.fget if kind is property else each.__func__])
         elif issubclass(kind, ModuleType):
             if not _is_library((space := _attributes(each)).get("__name__")):
-                self._open(space)
+                self._open(space, space)
         elif issubclass(kind, type):
             follow(each.__bases__)
             if not _is_library(each.__module__):
-                self._open(vars(each))
+                self._open(each, vars(each))
         else:
             self._visit_object(each)
 
-    def _visit_function(self, function: FunctionType) -> None:
-        self._waiting.extend((*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__))
-        self._waiting.append(vars(function).get("__wrapped__"))
-        if not _is_library(function.__globals__.get("__name__")):
-            names = set(_names_in(function.__code__))
-            self._names |= names
-            for name in names & function.__globals__.keys():
-                self._note((function.__globals__, name), function.__globals__[name])
+    def _visit_code(self, code: CodeType, its_globals: dict[str, Any]) -> None:
+        if _is_library(its_globals.get("__name__")):
+            return
+        self._codes.append(code)
+        names = set(_names_in(code))
+        self._names |= names
+        for name in names:
+            for place in (*self._unread.pop(name, ()), *[its_globals] * (name in its_globals)):
+                self._note(Slot(place, name))
 
     def _visit_object(self, each: Any) -> None:
         kind = type(each)
         if issubclass(kind, dict):
-            for key, value in list(islice(dict.items(each), _MOST_ITEMS)):
-                self._note((each, key), value)
-        elif base := next((base for base in (list, tuple, deque) if issubclass(kind, base)), None):
-            self._waiting.extend(list(islice(base.__iter__(each), _MOST_ITEMS)))  # type: ignore[attr-defined]
+            self._open_container(each, list(islice(dict.keys(each), _MOST_ITEMS)))
+        elif issubclass(kind, list):
+            self._open_container(each, range(min(list.__len__(each), _MOST_ITEMS)))
+        elif base := next((base for base in (tuple, deque) if issubclass(kind, base)), None):
+            items = list(islice(base.__iter__(each), _MOST_ITEMS))  # type: ignore[attr-defined]
+            self._open_container(items, range(len(items)))
         elif issubclass(kind, nn.Module):
             self.modules.append(each)
-            tables = [_attributes(each).get(name, {}) for name in ("_modules", "_parameters", *_HOOKS * self._hooks)]
+            tables = [_attributes(each).get(name, {}) for name in ("_modules", "_parameters", "_buffers", *_HOOKS)]
             self._waiting.extend(value for table in tables for value in table.values())
         elif str(kind.__module__).startswith("torch."):  # such as an optimizer, or the inner state of FSDP
             return
         self._waiting.append(kind)
-        self._open(_attributes(each))
+        self._open(space := _attributes(each), space)
         if "__slots__" in vars(kind) and not _is_library(kind.__module__):
-            self._open(vars(kind), each)
+            members = (item for base in kind.__mro__ for item in vars(base).items())
+            self._open(each, [name for name, value in members if type(value) is MemberDescriptorType])
 
-    def _open(self, space: Mapping[str, Any], owner: Any = None) -> None:
-        if space:
-            self._spaces.setdefault(id(space), (space, set(space), owner))
+    def _open_container(self, container: Any, keys: Collection[Any]) -> None:
+        if len(keys) <= _SHORT:
+            for key in keys:
+                self._note(Slot(container, key))
+        elif len(self._data) < _MOST_DATA:
+            self._data.extend(Slot(container, key) for key in keys)
 
-    def _read_named(self) -> None:
-        for space, unread, owner in self._spaces.values():
-            for name in unread & self._names:
-                unread.remove(name)
-                value = space.get(name)
-                if owner is not None and type(value) is MemberDescriptorType:
-                    with suppress(AttributeError):  # the slot is empty
-                        value = value.__get__(owner)
-                self._note((space, name) if isinstance(space, dict) else None, value)
+    def _open(self, place: Any, names: Iterable[str]) -> None:
+        for name in list(names):
+            if name in self._names:
+                self._note(Slot(place, name))
+            else:
+                self._unread.setdefault(name, []).append(place)
 
-    def _note(self, slot: Slot | None, value: Any) -> None:
-        if type(value) not in _PLAIN:
+    def _note(self, slot: Slot) -> None:
+        kind = type(value := slot.read())
+        if issubclass(kind, self._number_types):
+            self.number_slots.append(slot)
+        elif kind not in _PLAIN:
             self._waiting.append(value)
-            if slot is not None and issubclass(type(value), Tensor):
+            if issubclass(kind, Tensor):
                 self.tensor_slots.append(slot)
-            elif slot is not None and issubclass(type(value), self._generator_types):
+            elif issubclass(kind, self._generator_types):
                 self.generator_slots.append(slot)
-
-
-def held_in(slot: Slot) -> Any:
-    """None if the slot is empty."""
-    place, key = slot
-    if isinstance(place, dict):
-        return dict.get(place, key)
-    with suppress(ValueError):
-        return place.cell_contents
-    return None
-
-
-def put_in(slot: Slot, value: Any) -> None:
-    place, key = slot
-    if isinstance(place, dict):
-        place[key] = value
-    else:
-        place.cell_contents = value
 
 
 def bound_to(function: Any) -> list[Any]:
@@ -158,8 +182,12 @@ def bound_to(function: Any) -> list[Any]:
     if isinstance(function, partial):
         return [*function.args, *function.keywords.values(), *bound_to(function.func)]
     if isinstance(function, FunctionType):
-        return [*(function.__defaults__ or ()), *(held_in((cell, None)) for cell in function.__closure__ or ())]
+        return [*(function.__defaults__ or ()), *(slot.read() for slot in _closure(function))]
     return []
+
+
+def _closure(function: FunctionType) -> Iterator[Slot]:
+    return map(Slot, function.__closure__ or (), function.__code__.co_freevars)
 
 
 def _is_library(module: object) -> bool:
@@ -167,8 +195,9 @@ def _is_library(module: object) -> bool:
 
 
 def _attributes(each: Any) -> dict[str, Any]:
+    base = threading.local if issubclass(type(each), threading.local) else object
     try:
-        found = object.__getattribute__(each, "__dict__")
+        found = base.__getattribute__(each, "__dict__")
     except Exception:  # it has none, or is a proxy that makes one up
         return {}
     return found if type(found) is dict else {}
@@ -181,3 +210,19 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
         elif isinstance(constant, str):  # as in `getattr(self, "rng")`
             yield constant
+
+
+def _assigned_in(code: CodeType) -> Iterator[str]:
+    """For `stats["mean"] = x` these are all the names on its line."""
+    line_starts, on_this_line = dict(dis.findlinestarts(code)), list[str]()
+    for instruction in dis.get_instructions(code):
+        if instruction.offset in line_starts:
+            on_this_line = []
+        if instruction.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
+            yield instruction.argval
+        elif instruction.opname in ("STORE_SUBSCR", "STORE_SLICE"):
+            yield from on_this_line
+        elif isinstance(instruction.argval, str):
+            on_this_line.append(instruction.argval)
+        elif isinstance(instruction.argval, CodeType):
+            yield from _assigned_in(instruction.argval)

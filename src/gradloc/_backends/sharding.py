@@ -91,7 +91,7 @@ class Sharding:
 
     def _gathered(self) -> Iterator[tuple[Any, Tensor | None]]:
         for state in (module._get_fsdp_state() for module in self._fsdp2):
-            for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
+            for group in _groups_of(state):
                 yield from ((each, getattr(each, "_unsharded_param", None)) for each in group.fsdp_params)
 
     def reshard(self) -> None:
@@ -104,8 +104,8 @@ class Sharding:
                 handle.post_reshard()
             handle._prefetched = False
 
-    def abandon_pass(self) -> bool:
-        """Forget a pass that ended halfway, before the same collective on every rank. False if this torch cannot."""
+    def abandon_pass(self) -> None:
+        """Forget a pass that ended halfway, before the same collective on every rank."""
         for module in self._ddp:
             module.reducer._reset_state()
         for module in self._fsdp1:
@@ -115,14 +115,9 @@ class Sharding:
             if gathered is not None:
                 gathered.grad = None
         for module in self._fsdp2:
-            state = module._get_fsdp_state()
-            if hasattr(module, "reset_iter_state"):
-                if state._is_root:
-                    module.reset_iter_state()
-            elif state._training_state.name != "IDLE" or state._state_ctx.post_backward_final_callback_queued:
-                return False
+            if module._get_fsdp_state()._is_root:
+                _reset_fsdp2(module)
         self.reshard()
-        return True
 
     def _cut(self, model: nn.Module, world_size: int) -> None:
         for name, module in model.named_modules():
@@ -141,9 +136,32 @@ class Sharding:
                     if parameter.dim() == 3:  # a stack of experts can be cut between them
                         layout = parameter.shape, parameter.device_mesh, parameter.placements
                         first = compute_local_shape_and_global_offset(*layout)[1][0]
-                experts = expert_spans(name, local(parameter).shape, first_expert=first)
+                lazy = nn.parameter.is_lazy(parameter)  # it has no shape yet
+                experts = () if lazy else expert_spans(name, local(parameter).shape, first_expert=first)
                 self.holders.append(parameter)
                 self.pieces.append(HeldPiece(layer_of(name), world_size / shards, parameter, experts=experts))
+
+
+def _groups_of(state: Any) -> list[Any]:
+    return getattr(state, "_fsdp_param_groups", None) or list(filter(None, [state._fsdp_param_group]))
+
+
+def _reset_fsdp2(root: Any) -> None:
+    """An older torch has no call for this. So its backward pass is ended as if every unit had done its part."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+        return
+    state = root._get_fsdp_state()
+    context = state._state_ctx
+    state._device_handle.synchronize()  # other streams may still use what is freed here
+    for each in context.all_states:
+        each._modules_to_run_forward.clear()
+        for group in _groups_of(each):
+            group._training_state = type(group._training_state).POST_BACKWARD
+            group._partial_reduce_output = None
+    was_last, context.is_last_backward = context.is_last_backward, True
+    state._root_post_backward_final_callback()
+    context.is_last_backward, context.iter_forward_root, state._comm_ctx.all_gather_state = was_last, None, None
 
 
 def _reset_fsdp1(module: Any) -> None:

@@ -49,6 +49,7 @@ class ShardLayout:
         layers, fractions = self._on_device[home]
         nothing = torch.zeros(1, device=home, dtype=dtype)
         pieces = [nothing if piece is None or not piece.numel() else piece for piece in shard]
+        pieces = [piece.coalesce().values() if piece.is_sparse else piece for piece in pieces]
         if not is_accelerator(home):
             # A CPU has no fused norm, and its dot product is several times faster than its norm.
             squares = torch.stack([_cpu_square(piece) for piece in pieces]).double()

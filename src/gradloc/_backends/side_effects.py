@@ -9,9 +9,14 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from gradloc._backends.generators import random_state
-from gradloc._backends.reach import Reach, Slot, bound_to, held_in, put_in
+from gradloc._backends.reach import Reach, bound_to
+from gradloc._backends.slots import Slot
 
-_SETTINGS = (bool, int, float, type(None))
+_MODULE_STATE = (Tensor, bool, int, float, type(None))
+# Running statistics are smaller. What is larger is a table or a quantized weight, and too costly to copy in advance.
+_MOST_BYTES = 1 << 20
+# The second finds what the first step has built on first use. Each search walks again.
+_STEPS_WITH_A_WALK = 2
 
 
 class OwnGenerators:
@@ -20,69 +25,98 @@ class OwnGenerators:
     def __init__(self) -> None:
         self._slots: list[Slot] = []
         self._loose: list[Any] = []
-        self.has_looked = False
+        self._steps, self.must_look = 0, True
+
+    def begin_step(self) -> None:
+        self._steps += 1
+        self.must_look = self._steps <= _STEPS_WITH_A_WALK
 
     def learn(self, reach: Reach) -> None:
         """Slots are read anew for each pass, since a loop may put a new generator there for each step."""
-        self._slots, self.has_looked = reach.generator_slots, True
-        in_slots = {id(held_in(slot)) for slot in self._slots}
+        self._slots, self.must_look = reach.generator_slots, False
+        in_slots = {id(slot.read()) for slot in self._slots}
         self._loose = [each for each in reach.generators if id(each) not in in_slots]
 
     def of(self, forward: Any) -> list[Any]:
         """Candidates. `random_state` picks the generators among them."""
-        return [*self._loose, *map(held_in, self._slots), *bound_to(forward)]
+        return [*self._loose, *map(Slot.read, self._slots), *bound_to(forward)]
 
 
 @contextmanager
 def leaving_no_trace(reach: Reach, device: torch.device, generators: Iterable[Any] = ()) -> Iterator[None]:
-    """Restore random generators, training modes and buffers, and each tensor that a pass has replaced by another."""
+    """Restore random generators, the modules' own state, and each tensor or number that a pass has replaced."""
     state = random_state(device, [*reach.generators, *generators])
-    modules = [_ModuleState(module) for module in reach.modules]
-    slots = [(slot, held_in(slot)) for slot in reach.tensor_slots]
+    modules, numbers = [_ModuleState(module) for module in reach.modules], _Numbers(reach)
+    slots = [(slot, slot.read()) for slot in reach.tensor_slots]
     plain = [(each, each.detach()) for each in reach.tensors if _is_plain(each)]
     try:
         yield
     finally:
         state.restore()
-        for module in modules:
-            module.restore()
+        numbers.restore()
         for slot, tensor in slots:
-            if (now := held_in(slot)) is not tensor and isinstance(now, Tensor):
-                put_in(slot, tensor)
+            if (now := slot.read()) is not tensor and isinstance(now, Tensor):
+                slot.write(tensor)
         for tensor, data in plain:
             if not tensor.is_set_to(data):  # as after `tensor.data = ...`
                 tensor.data = data
+        for module in modules:
+            module.restore()
+
+
+class _Numbers:
+    """Floats and NumPy's arrays. One that the walked code does not assign to was changed by another thread."""
+
+    def __init__(self, reach: Reach) -> None:
+        self._reach, self._values = reach, [(slot, slot.read()) for slot in reach.number_slots]
+        arrays = {id(each): each for _, each in self._values if hasattr(each, "flags") and each.flags.writeable}
+        self._copies = {key: each.copy() for key, each in arrays.items() if each.nbytes <= _MOST_BYTES}
+
+    def restore(self) -> None:
+        for slot, value in self._values:
+            copy = self._copies.get(id(value))
+            overwritten = copy is not None and copy.tobytes() != value.tobytes()
+            if (overwritten or slot.read() is not value) and slot.key in self._reach.assigned:
+                slot.write(value)
+                if copy is not None and overwritten and copy.shape == value.shape:
+                    value[...] = copy
 
 
 class _ModuleState:
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._buffers = module, dict(module._buffers)
+        self._module, self._buffers = module, dict(module._buffers.items())
         # A compiled or fused kernel can write to a buffer unseen, so these are copied in advance.
-        self._values = [(each, each.detach().clone()) for each in self._buffers.values() if each is not None]
-        # After a forward pass alone, DDP would leave out its next broadcast of the buffers.
-        self._modes = {
-            name: vars(module)[name] for name in {"training", "require_forward_param_sync"} & {*vars(module)}
-        }
-        wraps = isinstance(module, FullyShardedDataParallel | nn.parallel.DistributedDataParallel)
-        self._attributes = {} if wraps else dict(vars(module))
+        self._values = [(each, each.detach().clone()) for each in self._buffers.values() if _may_be_statistics(each)]
+        self._attributes = {name: each for name, each in vars(module).items() if issubclass(type(each), _MODULE_STATE)}
+        if isinstance(module, FullyShardedDataParallel | nn.parallel.DistributedDataParallel):
+            # Wrappers keep their own books. But after a forward pass alone, DDP would not broadcast the buffers again.
+            modes = {"training", "require_forward_param_sync"} & self._attributes.keys()
+            self._attributes = {name: self._attributes[name] for name in modes}
 
     def restore(self) -> None:
-        attributes, buffers = vars(self._module), self._module._buffers
-        # The numbers that describe a tensor go back with it, such as the length for which a table was built.
-        if _replaced(self._buffers, buffers) or _replaced(self._attributes, attributes):
-            kept = self._attributes.items()
-            attributes.update({name: each for name, each in kept if isinstance(each, (Tensor, *_SETTINGS))})
-        attributes.update(self._modes)
-        buffers.clear()
-        buffers.update(self._buffers)
+        vars(self._module).update(self._attributes)
+        buffers = self._module._buffers
+        now = dict(buffers.items())
+        for name in now.keys() - self._buffers.keys():
+            del buffers[name]
+        for name, buffer in self._buffers.items():
+            if now.get(name) is not buffer:
+                buffers[name] = buffer
         for buffer, value in self._values:
-            buffer.data.copy_(value)
+            if buffer.shape != value.shape:
+                buffer.data = value
+            else:
+                buffer.data.copy_(value)
 
 
-def _replaced(before: dict[str, Any], now: dict[str, Any]) -> bool:
-    return any(isinstance(each, Tensor) and each is not before.get(name, each) for name, each in now.items())
+def _may_be_statistics(buffer: Tensor | None) -> bool:
+    """An expanded tensor cannot be written to."""
+    if buffer is None or nn.parameter.is_lazy(buffer) or buffer.layout != torch.strided or buffer.is_nested:
+        return False
+    expanded = any(size > 1 and not stride for size, stride in zip(buffer.shape, buffer.stride(), strict=True))
+    return not expanded and buffer.nbytes <= _MOST_BYTES
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    strided = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_meta
-    return type(tensor) is Tensor and strided and not tensor.requires_grad and not tensor.is_quantized
+    strided = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return strided and not tensor.is_meta and not tensor.requires_grad and not tensor.is_quantized

@@ -1,5 +1,6 @@
 """The backend for a plain torch model, and for one under DDP, FSDP1 or FSDP2."""
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from gradloc._backends import activations, devices, layers, memory
 from gradloc._backends.base import Backend, BorrowedGraph, Bypass, Replay, Replayed, Topology
 from gradloc._backends.bypass import Bypasses
+from gradloc._backends.calls import is_in_grad
 from gradloc._backends.generators import RandomState, random_state
 from gradloc._backends.graph import graph_of, next_node_number
 from gradloc._backends.guard import Guard
@@ -53,7 +55,7 @@ class TorchPass(RecordedPass):
         self.bypasses: Bypasses | None = None
         self.forward, self.random_state, self._holders = forward, random, holders
         self._autocast = torch.is_autocast_enabled(self.device.type), torch.get_autocast_dtype(self.device.type)
-        self._backward_ended = False
+        self._thread, self._backward_ended, self._only_asked = threading.get_ident(), False, False
         self._witness: tuple[Tensor, weakref.ref[Tensor], int] | None = None
 
     def forward_again(self) -> Sequence[Any]:
@@ -74,9 +76,18 @@ class TorchPass(RecordedPass):
     def _keep_cotangent(self, index: int, grad: Tensor | None) -> None:
         if self.before_backward is not None and grad is not None and not self.had_backward:
             self.before_backward()
+        # A loop may call `autograd.grad` only to look at a gradient. So it counts only if there is no `backward`.
+        asked = is_in_grad(self._thread)
+        if asked and self.had_backward and not self._only_asked:
+            return
+        if self._only_asked and not asked:
+            self.cotangents = [None] * len(self.cotangents)
+        self._only_asked, self._backward_ended = asked, False
         super()._keep_cotangent(index, grad)
-        self._backward_ended = False
-        if self.bypasses is not None:
+        if self.bypasses is not None and asked:
+            self.bypasses.only_asked.add(id(self))
+        elif self.bypasses is not None:
+            self.bypasses.only_asked.discard(id(self))
             self.bypasses.backward_began()
         # Queued from a callback, so that it runs after those in which FSDP and DDP put the gradient in place.
         engine = torch.autograd.Variable._execution_engine
@@ -87,7 +98,7 @@ class TorchPass(RecordedPass):
             return
         self._backward_ended = True
         with self.guard:
-            if self.bypasses is not None:
+            if self.bypasses is not None and not self._only_asked:
                 self.bypasses.backward_ended()
             for holder in self._holders:
                 if holder.grad is not None:
@@ -146,8 +157,8 @@ class TorchBackend(Backend):
         recorded = before = bypasses = None
         with ExitStack() as hooks:
             with self.guard:
-                if not self._generators.has_looked:  # once, and again in each search
-                    self._learn(Reach([forward, self._model], hooks=False))
+                if self._generators.must_look:
+                    self._learn(Reach([forward, self._model]))
                 if self._finds_bypasses:
                     bypasses = self._bypasses = self._bypasses or Bypasses(self._sharding, self._outside)
                 random = random_state(batch.weights.device, self._generators.of(forward))
@@ -207,6 +218,7 @@ class TorchBackend(Backend):
 
     def begin_step(self) -> None:
         self._bypasses = None
+        self._generators.begin_step()
         self.peak.begin_step(self.device)
 
     def end_step(self) -> None:
@@ -220,7 +232,7 @@ class TorchBackend(Backend):
     @contextmanager
     def undisturbed(self, *passes: RecordedPass) -> Iterator[None]:
         own = [each for each in passes if isinstance(each, TorchPass)]
-        self._learn(reach := Reach([*(each.forward for each in own), self._model], hooks=True))
+        self._learn(reach := Reach([*(each.forward for each in own), self._model]))
         generators = [generator for each in own for generator in each.random_state.generators]
         gradients = [each.grad for each in (*self._sharding.holders, *self._outside.holders)]
         with leaving_no_trace(reach, passes[0].device, generators):
@@ -251,8 +263,9 @@ class TorchBackend(Backend):
 
     def _abandon_pass(self, forward_only: bool) -> bool:
         """Activation offload counts its way through a pass in training mode, and has no way back."""
-        clean = [each.abandon_pass() for each in (self._sharding, self._outside)]
-        return all(clean) and (forward_only or not _offloading(self._sharding.units))
+        self._sharding.abandon_pass()
+        self._outside.abandon_pass()
+        return forward_only or not _offloading(self._sharding.units)
 
     def _park_outside(self, leaves: Sequence[Tensor]) -> None:
         own = self._sharding.leaves()

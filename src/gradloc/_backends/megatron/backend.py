@@ -76,8 +76,9 @@ class MegatronBackend(Backend):
         schedule = partial(schedule, **options)
         with guard:
             self.peak.begin_step(self.device)
-            if not self._generators.has_looked:  # once, and again in each search
-                self._generators.learn(self._reach([host_step], hooks=False))
+            self._generators.begin_step()
+            if self._generators.must_look:
+                self._generators.learn(self._reach([host_step]))
             before = state.RouterState(model.routers)
 
         def forward_step(indices: Iterator[int], wrapped: nn.Module, *args: Any) -> Any:
@@ -174,7 +175,7 @@ class MegatronBackend(Backend):
     @contextmanager
     def undisturbed(self, *passes: RecordedPass) -> Iterator[None]:
         own = [each for each in passes if isinstance(each, MegatronPass)]
-        self._generators.learn(reach := self._reach([each.host_forward for each in own], hooks=True))
+        self._generators.learn(reach := self._reach([each.host_forward for each in own]))
         inside = {id(each) for chunk in self._model.chunks for each in chunk.wrapped.parameters()}
         self._outside = [each for each in reach.leaves if id(each) not in inside]
         generators = [generator for each in own for generator in each.generators]
@@ -186,8 +187,8 @@ class MegatronBackend(Backend):
                 self._operations.restore_generators()
                 self._operations, self._outside = Operations((), ()), []
 
-    def _reach(self, forwards: Sequence[Any], *, hooks: bool) -> Reach:
-        return Reach([*forwards, *(chunk.wrapped for chunk in self._model.chunks)], hooks=hooks)
+    def _reach(self, forwards: Sequence[Any]) -> Reach:
+        return Reach([*forwards, *(chunk.wrapped for chunk in self._model.chunks)])
 
     def by_position(self, values: Tensor, agree: Callable[[], None]) -> None:
         if self.topology.data_size < self.topology.size:
