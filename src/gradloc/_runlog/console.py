@@ -41,8 +41,10 @@ def read_console(lines: Iterable[str], into: Collector) -> Collector:
             each.take(line.partition("%|")[2].partition("]")[2] if "%|" in line else line, speaker, maybe_cut)
         if found := _ERROR.match(line):
             error, entries_before_error = found[1] or found[2], [form.entries for form in forms]
-    for reader in (dicts, trl, *pairs):
-        reader.close()
+    dicts.close()
+    trl.close()
+    for each in pairs:
+        each.close()
     if plain_dicts.counted:
         plain_dicts.notes.append(COUNTED)
     best = max(forms, key=_promise)

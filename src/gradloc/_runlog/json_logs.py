@@ -130,13 +130,13 @@ def _entries_in(document: Any) -> Iterator[dict[str, Any]]:
 def _points(name: str, lists: dict[str, list[Any]]) -> Iterator[tuple[float, str, Any]]:
     """The step, name and value of each point, where a metric has steps of its own, as in exports of TensorBoard."""
     metric, _, last = name.rpartition("/")
+    cells = lists[name]
     if last == "values":
-        name, cells = metric, list(zip(lists.get(f"{metric}/steps", []), lists[name], strict=False))
-    else:
-        cells = lists[name]
-    for cell in cells:
-        match cell:
-            case {"step": int(step), "value": value, **rest} if all("time" in key for key in rest):
-                yield step, name, value
-            case [int(step), value] | [float(), int(step), value]:  # The first of three is the time.
-                yield step, name, value
+        name, cells = metric, list(zip(lists.get(f"{metric}/steps", []), cells, strict=False))
+    for each in cells:
+        named = isinstance(each, dict) and {key for key in each if "time" not in key} == {"step", "value"}
+        cell = (each["step"], each["value"]) if named else each
+        if isinstance(cell, list) and len(cell) == 3 and isinstance(cell[0], float):  # the time comes first
+            cell = cell[1:]
+        if isinstance(cell, list | tuple) and len(cell) == 2 and isinstance(cell[0], int):
+            yield cell[0], name, cell[1]
