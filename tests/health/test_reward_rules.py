@@ -90,6 +90,11 @@ def test_parts_of_tiny_batches_raise_no_alarm(noise):
         assert not alarms(diagnosed(steps))
 
 
+def test_a_few_early_values_are_too_little_to_call_a_part_dead():
+    early = [{"reward_part/a": each, "reward_part/b": at} for at, each in enumerate([0.5, 1, 1.5, 1, 0.5] + [0] * 6)]
+    assert not alarms(diagnosed(early))
+
+
 def test_a_source_whose_grader_dies_is_named():
     conclusion = diagnosed(from_sources([0.1] * 25, RISING[:25], [0.4] * 20 + [0] * 5)).conclusion
     assert conclusion.cause == "dead_reward" and "data source `hard`" in conclusion.explanation

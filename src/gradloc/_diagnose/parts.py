@@ -23,6 +23,7 @@ _GIVEN = "reward_part_given/"
 _TASK = re.compile("(?<![a-z])acc|correct|success", re.IGNORECASE)
 _SAME_POLICY = 1.5  # from one batch to the next, a policy's entropy and length change by less than this factor
 _RARE = 1e-4  # an outage must be this unlikely to come by chance
+_FEW_VALUES = 12  # a variance from n values counts 1 + this / n times, since a few can be alike by luck
 _FEWEST = 5  # values before an outage, from which its chance is worked out
 
 
@@ -108,7 +109,7 @@ def _stopped_at_once(run: Run, key: str, length: int) -> bool:
 def _chance_of(low: float, before: list[float]) -> float:
     """Of a value that low: by Cantelli's bound, which holds for any noise, or by how often there has been one."""
     latest = before[-PATIENCE:]
-    distance, variance = fmean(latest) - low, pvariance(latest)
+    distance, variance = fmean(latest) - low, pvariance(latest) * (1 + _FEW_VALUES / len(before))
     bound = variance / (variance + distance * distance) if distance > 0 else 1.0
     return max(bound, fmean(each <= low for each in before))
 
