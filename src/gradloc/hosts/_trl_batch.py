@@ -110,7 +110,7 @@ def describe(trainer: Any, inputs: dict[str, Any]) -> MicroBatch:
         samples=samples,
         groups=groups,
         rewards=None if rewards is None else torch.tensor(rewards),
-        reward_parts=parts and {name: torch.tensor([row[name] for row in parts]) for name in parts[0]},
+        reward_parts={name: torch.tensor([row[name] for row in parts]) for name in parts[0]} if parts else None,
     )
 
 
