@@ -125,5 +125,10 @@ def test_in_a_trainers_log_the_limit_is_blamed_only_where_nothing_is_learnt():
     assert alarms(diagnosed(together(cut, around(ramp(0.01, 0.4, 60), 0.005)))) == []
 
 
+def test_responses_that_run_on_only_after_an_update_are_not_the_limits_fault():
+    cut = [{"truncated_share": share, "equal_reward_share": 0.9} for share in [0.0] + [0.95] * 59]
+    assert diagnosed(together(cut, around([0.01] * 60, 0.005))).conclusion.cause != "length_limit"
+
+
 def test_a_trainers_log_shows_vanished_weights():
     assert diagnosed([{"importance_weight": 1e-4, "reward": 0.3}] * 3).conclusion.cause == "vanished_importance_weights"

@@ -65,7 +65,7 @@ def loss_mismatch(run: Run) -> Found:
     return Cause("loss_mismatch", text, (Option(advice),)), since
 
 
-@rule(Kind.MECHANISM, "masked_share")
+@rule(Kind.CIRCUMSTANTIAL, "masked_share")
 def masked_responses(run: Run) -> Found:
     shares = run["masked_share"]
     if min(shares.latest(SHORTEST) or [0]) <= _MOST:
@@ -97,7 +97,7 @@ def _length_limit(run: Run) -> Cause:
 def length_limit(run: Run) -> Found:
     """Some tasks are learnt in spite of the limit. It is a cause where it has left no signal from the start."""
     cut = run["truncated_share"]
-    if not (cut.level() > _MOST and cut.at_first > _MOST) or progress.solved(run):
+    if not (cut.level() > _MOST and min(cut.first[0], cut.at_first) > _MOST) or progress.solved(run):
         return None
     if min(cut.values) == 1 and not run.host.KIND:  # a loop's responses may have a fixed length
         return None
