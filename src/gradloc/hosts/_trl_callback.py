@@ -121,7 +121,8 @@ class LogCallback(Callback):
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         self._watcher.follow_rate()
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Mapping[str, Any], **_: Any) -> None:
+    def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        logs = given["logs"]
         if "train_runtime" in logs:  # the summary of the whole run
             return
         if self._first_open_step is not None and state.global_step >= self._first_open_step:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gradloc._diagnose.advice import Host
-from gradloc._diagnose.measures import USUAL_UPPER_CLIP, Config, Measure, Obstacle, Plan
+from gradloc._diagnose.measures import USUAL_UPPER_CLIP, Config, Obstacle, Plan
 from gradloc.hosts._trl_host import TrlHost
 
 _NO_CORRECTION = Obstacle("RLOOTrainer has no importance weights for the rollout's log-probs. GRPOTrainer has them.")
@@ -31,7 +31,7 @@ class RlooHost(TrlHost):
 
     KIND = "trl-rloo"
     NUMBERS = {name: key for name, key in TrlHost.NUMBERS.items() if name != "entropy_coefficient"}
-    MEASURES: dict[str, Measure] = {
+    MEASURES = {
         **{name: TrlHost.MEASURES[name] for name in _AS_IN_GRPO},
         "close_clip": _close_clip,
         "normalize_advantages": _normalize_advantages,
@@ -68,7 +68,7 @@ class OtherLogHost(_LogOnly, TrlHost):
 
     KIND = "trl-other-log"
     NUMBERS = {name: TrlHost.NUMBERS[name] for name in ("learning_rate", "last_step")}
-    MEASURES: dict[str, Measure] = {}
+    MEASURES = {}
     HOW_TO_LOG = {"validation": "it is the reward of an evaluation, in a trainer that has rewards"}
 
     def how_to_paste(self, overrides: Sequence[str], *, own: bool) -> str:

@@ -1,6 +1,6 @@
 """GradLoc on TRL's trainers. docs/hosts.md says how to use it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -212,8 +212,8 @@ class _Hooks(Callback):
             control.should_evaluate = False  # with save_strategy="best", an evaluation would cancel the checkpoint
             Log(args.process_index).say(_startup.stop_message(state.global_step, outcome.record))
 
-    def on_log(self, *_: Any, logs: Mapping[str, Any], **__: Any) -> None:
-        self._note_evaluation(logs)
+    def on_log(self, *_: Any, **given: Any) -> None:
+        self._note_evaluation(given["logs"])
 
     def _logged(self, name: str) -> list[float]:
         """TRL's own values since it last logged. They are the same on every process."""
