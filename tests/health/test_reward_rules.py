@@ -95,6 +95,16 @@ def test_a_few_early_values_are_too_little_to_call_a_part_dead():
     assert not alarms(diagnosed(early))
 
 
+def test_a_part_that_fades_to_zero_has_not_died():
+    steps = with_parts(brevity=[0.5] * 30, answer=[0.5] * 4 + [0.3, 0.2, 0.1, 0.05] + [0] * 22)
+    assert "dead_reward" not in [turn.cause for turn in diagnosed(steps).history]
+
+
+def test_one_lucky_response_among_rare_rewards_does_not_make_them_random():
+    shares = [0] * 8 + [9] + [0] * 8
+    assert not alarms(diagnosed([{"reward_noise_share": each, "repeated_responses": 8} for each in shares]))
+
+
 def test_a_source_whose_grader_dies_is_named():
     conclusion = diagnosed(from_sources([0.1] * 25, RISING[:25], [0.4] * 20 + [0] * 5)).conclusion
     assert conclusion.cause == "dead_reward" and "data source `hard`" in conclusion.explanation

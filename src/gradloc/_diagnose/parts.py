@@ -100,6 +100,8 @@ def _stopped_at_once(run: Run, key: str, length: int) -> bool:
     before, level = values[:-length], values[-1]
     if len(before) < _FEWEST or level >= max(before[-PATIENCE:]) or (level and len(set(before)) == 1):
         return False
+    if level == 0 and max(before[-2:]) < fmean(before[-PATIENCE:]) / 2:  # it has faded, and not stopped
+        return False
     chance = _chance_of(level, before)
     if key.startswith(PART) and len(deviations) == len(values):  # a fallback score can lie anywhere
         chance = 1.0 if deviations[-1] else min(chance, _chance_of(0, deviations[:-length]))

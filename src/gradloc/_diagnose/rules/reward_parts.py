@@ -135,6 +135,9 @@ def random_reward(run: Run) -> Found:
     weights, noisy = repeats.values[start:], shares.values[start:]
     if len(noisy) < 2 or sum(weights) < _FEW_REPEATS or (share := fmean(noisy, weights)) < _NOISY:
         return None
+    # Where rewards are rare, most batches look exact by chance, and one lucky response makes another look random.
+    if 2 * sum(each > _EXACT for each in noisy) <= len(noisy):
+        return None
     new = sum(repeats.values[:start]) >= _FEW_REPEATS and not data.mix_changed(run, shares.steps[start])
     if not (new or run.held("random_reward") or ("no_progress" in run.symptoms and not progress.solved(run))):
         return None
