@@ -156,7 +156,7 @@ def _is_no_earlier_policy(run: Run) -> bool:
     """Whether the engine is surer than the trainer, or does far worse than the run did at its start."""
     rewards = run["reward"]
     worse = rewards.values and rewards.level() < fmean(rewards.first[:SHORTEST]) - run["reward_std"].at_first / 2
-    return bool(worse) or run["gap_bend"].level() < 0
+    return bool(worse) or run["gap_bend"].level() < 0 or run["likely_one_sided"].level() < -_SHARPER
 
 
 @rule(Kind.MECHANISM, "gap", own=True)
