@@ -12,7 +12,7 @@ from gradloc._version import __version__
 if TYPE_CHECKING:
     from gradloc._batch import MicroBatch
     from gradloc._tools.replay.run import replay
-    from gradloc._watcher.monitor import Outcome
+    from gradloc._watcher.outcome import Outcome
     from gradloc._watcher.watcher import Watcher
 
 __all__ = ["MicroBatch", "Outcome", "Settings", "Watcher", "__version__", "replay"]

@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, fields
 from typing import Any, get_args
 
+from gradloc._names import CauseName, SymptomName
+
 MOST_OVERFLOWS = 8
 """Float16 overflows in a row that pass for routine. Each halves the loss scale, from the usual 65,536 to 256."""
 
@@ -90,11 +92,6 @@ def _names(value: Collection[str] | None) -> tuple[str, ...]:
 
 
 def _unknown_names(names: Sequence[str]) -> list[str]:
-    if not names:
-        return []
-    from gradloc._diagnose.cause import CauseName  # here, since the diagnosis reads the settings
-    from gradloc._diagnose.findings import SymptomName
-
     known = sorted({*get_args(CauseName), *get_args(SymptomName)} - {"unknown", "ordinary"})
     return [
         f"ignore: {name!r} is no cause or symptom. {_cure(name, known, 'names')}" for name in names if name not in known

@@ -15,12 +15,11 @@ from gradloc import Settings
 from gradloc._cli import main
 from gradloc._diagnose.advice import Host
 from gradloc._diagnose.afresh import diagnose
-from gradloc._diagnose.cause import CauseName
 from gradloc._diagnose.conclusion import RunDiagnosis
-from gradloc._diagnose.findings import SymptomName
 from gradloc._diagnose.onset import onset
 from gradloc._diagnose.symptoms import SYMPTOMS
 from gradloc._diagnose.trend import Trend
+from gradloc._names import CauseName, SymptomName
 from gradloc._record import HealthLine
 from gradloc._runlog.log import Row, RunLog
 from gradloc._runlog.metrics import METRICS

@@ -55,7 +55,7 @@ def leaves_sharing_a_term(losses: Sequence[Tensor], ends: Container[Edge]) -> It
             waiting += [each for each, result in node.next_functions if not _is_among(each, result, ends)]
             continue
         term = list(_nodes([(node, 0)], ends))
-        if any(_is_among(*edge, ends) for each in term for edge in each.next_functions):
+        if any(_is_among(source, result, ends) for each in term for source, result in each.next_functions):
             yield from (each.variable for each in term if hasattr(each, "variable"))
 
 

@@ -87,7 +87,7 @@ class Reach:
     def _visit(self, each: Any) -> None:
         kind, follow = type(each), self._waiting.extend  # `isinstance` would run a proxy's own code
         if issubclass(kind, Tensor):
-            if not issubclass(kind, nn.parameter.UninitializedTensorMixin):
+            if not issubclass(kind, nn.UninitializedParameter | nn.UninitializedBuffer):
                 self.tensors.append(each)
                 for table in (each._backward_hooks, each._post_accumulate_grad_hooks):
                     follow((table or {}).values())

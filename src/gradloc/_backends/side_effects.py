@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -102,14 +102,14 @@ class _ModuleState:
         for name, buffer in self._buffers.items():
             if now.get(name) is not buffer:
                 buffers[name] = buffer
-        for buffer, value in self._values:
-            if buffer.shape != value.shape:
-                buffer.data = value
+        for statistics, value in self._values:
+            if statistics.shape != value.shape:
+                statistics.data = value
             else:
-                buffer.data.copy_(value)
+                statistics.data.copy_(value)
 
 
-def _may_be_statistics(buffer: Tensor | None) -> bool:
+def _may_be_statistics(buffer: Tensor | None) -> TypeGuard[Tensor]:
     """An expanded tensor cannot be written to."""
     if buffer is None or nn.parameter.is_lazy(buffer) or buffer.layout != torch.strided or buffer.is_nested:
         return False

@@ -1,59 +1,11 @@
 """A cause, and the options that many causes share."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from gradloc._diagnose.advice import Host, Option
 from gradloc._diagnose.wording import number
+from gradloc._names import CauseName
 
-CauseName = Literal[
-    "nonfinite",
-    "padding",
-    "one_rank",
-    "pass_mismatch",
-    "misaligned_log_probs",
-    "unsampled_tokens",
-    "advantage_mismatch",
-    "truncated_sampling",
-    "temperature_mismatch",
-    "sampling_penalty",
-    "prompt_mismatch",
-    "unloaded_engine",
-    "stale_rollout",
-    "engine_changed",
-    "engine_mismatch",
-    "routing_mismatch",
-    "auxiliary_loss",
-    "entropy_bonus",
-    "step_size",
-    "length_limit",
-    "masked_responses",
-    "vanished_importance_weights",
-    "reference_mismatch",
-    "loss_mismatch",
-    "lost_micro_batches",
-    "gradient_not_cleared",
-    "weights_unchanged",
-    "weights_reset",
-    "update_rounded_away",
-    "no_signal",
-    "missing_reward",
-    "dead_reward",
-    "competing_reward",
-    "random_reward",
-    "same_response",
-    "advantage_outlier",
-    "aggregation_weight",
-    "kl_term",
-    "ratio_explosion",
-    "token_mismatch",
-    "sequence_mismatch",
-    "layer_explosion",
-    "not_reproducible",
-    "ordinary",
-    "unknown",
-]
-"""Of a run or of a spike."""
 NO_REASON_FOR_SPIKES: tuple[CauseName, ...] = (
     *("unknown", "nonfinite", "missing_reward", "length_limit", "masked_responses", "vanished_importance_weights"),
     *("reference_mismatch", "loss_mismatch", "lost_micro_batches", "weights_unchanged", "weights_reset"),

@@ -1,25 +1,9 @@
 """What the diagnosis reports beside the conclusion, as `explain --json` gives it."""
 
 from dataclasses import dataclass
-from typing import Literal
 
+from gradloc._names import SymptomName
 from gradloc._record import Advice, State
-
-SymptomName = Literal[
-    "reward_fall",
-    "validation_fall",
-    "no_progress",
-    "entropy_rise",
-    "entropy_collapse",
-    "length_growth",
-    "length_collapse",
-    "truncation",
-    "norm_growth",
-    "kl_growth",
-    "gap_growth",
-    "zero_gradient",
-    "nonfinite",
-]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from gradloc._diagnose.intake import EQUAL_REWARDS, OVERFLOWS
 from gradloc._diagnose.judgement import ALARMS, Judgement
 from gradloc._diagnose.run import Episode, Evidence, Run
 from gradloc._diagnose.series import KEPT
-from gradloc._diagnose.symptoms import SYMPTOMS, logged_name
+from gradloc._diagnose.symptoms import SYMPTOMS
+from gradloc._diagnose.symptoms.rule import logged_name
 from gradloc._diagnose.trend import SHORTEST
 from gradloc._diagnose.turning_points import name_of
 from gradloc._diagnose.wording import listed, number

@@ -2,7 +2,6 @@
 
 from typing import get_args
 
-from gradloc._diagnose.cause import CauseName
 from gradloc._diagnose.findings import NotChecked
 from gradloc._diagnose.intake import ESTIMATED_MOVE, MEASURED_MOVE, WATCHED
 from gradloc._diagnose.parts import ARRIVED
@@ -10,6 +9,7 @@ from gradloc._diagnose.rules import RULES
 from gradloc._diagnose.run import Run
 from gradloc._diagnose.symptoms import SYMPTOMS
 from gradloc._diagnose.trend import SHORTEST
+from gradloc._names import CauseName
 from gradloc._runlog.metrics import METRICS, words_for
 
 # For a series that is derived, the metric to ask for.

@@ -4,19 +4,18 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from gradloc._backends.base import Backend, Replay
+from gradloc._backends.base import Backend
 from gradloc._backends.recorded import RecordedPass
 from gradloc._batch import MicroBatch
 from gradloc._diagnose.advice import Host
 from gradloc._log import Log
-from gradloc._measure.health import Health, in_sample_sums
+from gradloc._measure.health import Health
 from gradloc._measure.memory import Memory
 from gradloc._measure.pieces import Conditions
 from gradloc._probe.collectives import Collectives, RankFailed
@@ -32,35 +31,13 @@ from gradloc._watcher.journal import Journal
 from gradloc._watcher.keeper import Keeper
 from gradloc._watcher.measurement import Measurement, Meter, Scaler, StepContext, Unmeasured, routine_overflow
 from gradloc._watcher.norm_check import NormCheck
+from gradloc._watcher.outcome import Outcome
 from gradloc._watcher.recorder import Recorder
 from gradloc._watcher.records import defined
 from gradloc._watcher.state import RunState
+from gradloc._watcher.step_size_pass import measure_update
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Outcome:
-    """What `Watcher.finish_step` found. It is the same on every rank.
-
-    Attributes:
-        grad_norm: the gradient's norm before any remedy; NaN if the step was not measured.
-        spike: whether that is a spike.
-        apply: whether to clip and step. If not, the gradients are None. It is False for a gradient that is not
-            finite, unless a loss scaler was given: that skips the step by itself.
-        stop: whether to save a checkpoint and end the run.
-        record: the spike's record on the node of rank 0, if one was written.
-        measured: False if GradLoc is off, or has failed in this step. The step is then applied if it is finite.
-    """
-
-    grad_norm: float
-    spike: bool = False
-    apply: bool = True
-    stop: bool = False
-    record: Path | None = None
-    measured: bool = True
-
-
 _UNMEASURED = Outcome(grad_norm=math.nan, measured=False)
 
 
@@ -203,7 +180,7 @@ class Monitor:
         """A host that logs a step before it validates it passes `concludes=False`, and calls `conclude` after both."""
         trained, self._trained, self.said = self._trained, [], []
         if trained and self._batch.applied:
-            self._measure_update(trained)
+            measure_update(self._backend, trained, self._batch.health, self._log)
         return self._close_batch(host_metrics or {}, concludes=concludes)
 
     def conclude(self, host_metrics: Mapping[str, float]) -> None:
@@ -341,20 +318,6 @@ class Monitor:
                 recorded, loss_scale
             )
         return all(self._ranks.exchange(routine))
-
-    def _measure_update(self, recorded: list[RecordedPass]) -> None:
-        """The optional forward pass: how far the update has moved the rows that it trained on."""
-        health, backend, ranks = self._batch.health, self._backend, self._ranks
-        try:
-            with ranks.together(), backend.undisturbed(*recorded):
-                results = backend.replay([Replay(each) for each in recorded], ranks.agree)
-                after = [result.outputs[0] for result in results]
-                seen = [(a, b) for a, b in zip(recorded, after, strict=True) if b is not None]
-                sums = in_sample_sums(seen, recorded[0].device) * backend.topology.speaks
-                ranks.agree()
-                health.update_in_sample(ranks.add_up(sums))
-        except RankFailed as failure:
-            self._log.once_for_all("the step-size pass failed", failure)
 
     def _close_batch(self, host_metrics: Mapping[str, float], *, concludes: bool = True) -> dict[str, float]:
         batch, self._open_batch = self._open_batch, None

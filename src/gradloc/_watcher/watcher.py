@@ -13,7 +13,8 @@ from gradloc._backends.torch_backend import TorchBackend
 from gradloc._batch import MicroBatch
 from gradloc._diagnose.advice import Host
 from gradloc._settings import Settings
-from gradloc._watcher.monitor import Monitor, Outcome
+from gradloc._watcher.monitor import Monitor
+from gradloc._watcher.outcome import Outcome
 
 T = TypeVar("T")
 

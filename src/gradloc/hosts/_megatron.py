@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from gradloc._backends.megatron.backend import Describe, MegatronBackend
 from gradloc._backends.megatron.model import language_models, optimizers_in
 from gradloc._diagnose.advice import Host
-from gradloc._watcher.monitor import Monitor, Outcome
+from gradloc._watcher.monitor import Monitor
+from gradloc._watcher.outcome import Outcome
 from gradloc.hosts import _startup
 
 _OPTIMIZERS = (ChainedOptimizer, DistributedOptimizer, Float16OptimizerWithFloat16Params, FP32Optimizer)

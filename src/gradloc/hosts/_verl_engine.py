@@ -11,7 +11,8 @@ from verl.utils.device import get_device_id
 
 from gradloc._log import Log
 from gradloc._settings import Settings
-from gradloc._watcher.monitor import Monitor, Outcome
+from gradloc._watcher.monitor import Monitor
+from gradloc._watcher.outcome import Outcome
 from gradloc.hosts import _startup
 from gradloc.hosts._loggers import News
 from gradloc.hosts._verl_batch import Layout

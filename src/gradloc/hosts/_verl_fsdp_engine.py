@@ -10,7 +10,8 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 from gradloc._backends.guard import Guard
 from gradloc._backends.torch_backend import TorchBackend
 from gradloc._diagnose.rate import LearningRate
-from gradloc._watcher.monitor import Monitor, Outcome
+from gradloc._watcher.monitor import Monitor
+from gradloc._watcher.outcome import Outcome
 from gradloc.hosts._verl_batch import Layout, describe
 from gradloc.hosts._verl_engine import EngineHooks
 from gradloc.hosts._wrapping import wrap

@@ -9,7 +9,8 @@ from verl.workers.engine.megatron import transformer_impl
 from gradloc._backends.megatron.state import replaced
 from gradloc._batch import MicroBatch
 from gradloc._diagnose.rate import LearningRate
-from gradloc._watcher.monitor import Monitor, Outcome
+from gradloc._watcher.monitor import Monitor
+from gradloc._watcher.outcome import Outcome
 from gradloc.hosts import _startup
 from gradloc.hosts._megatron import MegatronWatch
 from gradloc.hosts._verl_batch import describe

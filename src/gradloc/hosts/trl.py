@@ -14,7 +14,8 @@ from gradloc._backends.torch_backend import TorchBackend
 from gradloc._batch import MicroBatch
 from gradloc._log import Log
 from gradloc._settings import Settings, is_active, settings_from
-from gradloc._watcher.monitor import Monitor, Outcome
+from gradloc._watcher.monitor import Monitor
+from gradloc._watcher.outcome import Outcome
 from gradloc.hosts import _startup, _trl_batch, _trl_rloo
 from gradloc.hosts._trl_callback import Callback, LogCallback
 from gradloc.hosts._trl_host import TrlHost

@@ -21,7 +21,8 @@ from gradloc._backends.devices import is_accelerator, on_device
 from gradloc._backends.torch_backend import TorchBackend
 from gradloc._batch import MicroBatch
 from gradloc._diagnose.rate import LearningRate
-from gradloc._watcher.monitor import Monitor, Outcome
+from gradloc._watcher.monitor import Monitor
+from gradloc._watcher.outcome import Outcome
 from gradloc.hosts import _startup
 from gradloc.hosts._loggers import News
 from gradloc.hosts._verl_host import VerlHost

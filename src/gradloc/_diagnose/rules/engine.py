@@ -14,7 +14,8 @@ from gradloc._diagnose.rule import Found, Kind, rule
 from gradloc._diagnose.rules.tokens import SURE
 from gradloc._diagnose.run import Run
 from gradloc._diagnose.series import PATIENCE
-from gradloc._diagnose.symptoms import AGREES, AGREES_IN_16_BITS, entropy_factor
+from gradloc._diagnose.symptoms.rule import AGREES, AGREES_IN_16_BITS
+from gradloc._diagnose.symptoms.updates import entropy_factor
 from gradloc._diagnose.trend import SHORTEST
 from gradloc._diagnose.wording import number, percent
 

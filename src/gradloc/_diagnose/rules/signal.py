@@ -8,7 +8,7 @@ from gradloc._diagnose.cause import Cause
 from gradloc._diagnose.intake import WATCHED
 from gradloc._diagnose.rule import Found, Kind, rule
 from gradloc._diagnose.run import Run
-from gradloc._diagnose.symptoms import AGREES_IN_16_BITS
+from gradloc._diagnose.symptoms.rule import AGREES_IN_16_BITS
 from gradloc._diagnose.trend import SHORTEST
 from gradloc._diagnose.wording import number, percent
 

@@ -11,7 +11,7 @@ from gradloc._diagnose.rule import Found, Kind, rule
 from gradloc._diagnose.rules.passes import TRACE
 from gradloc._diagnose.run import Run
 from gradloc._diagnose.series import PATIENCE
-from gradloc._diagnose.symptoms import AGREES
+from gradloc._diagnose.symptoms.rule import AGREES
 from gradloc._diagnose.wording import number, percent
 
 SURE = 5

@@ -9,7 +9,8 @@ from gradloc._diagnose.intake import ESTIMATED_MOVE, MEASURED_MOVE, WATCHED
 from gradloc._diagnose.rule import Found, Kind, rule
 from gradloc._diagnose.run import Run
 from gradloc._diagnose.series import PATIENCE
-from gradloc._diagnose.symptoms import SYMPTOMS, TENFOLD
+from gradloc._diagnose.symptoms import SYMPTOMS
+from gradloc._diagnose.symptoms.rule import TENFOLD
 from gradloc._diagnose.trend import SHORTEST
 from gradloc._diagnose.wording import number, percent
 
