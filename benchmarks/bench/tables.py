@@ -6,6 +6,8 @@ from statistics import median
 
 import torch
 
+from benchmarks.markdown import table
+
 from .long_rows import BASELINE
 from .plan import LARGE_WEIGHTS, SEARCHES, STRATEGIES
 
@@ -31,11 +33,6 @@ def render(results):
     }
     sections = [f"## {title}\n\n{text}" for title, text in parts.items() if text]
     return "\n\n".join([f"On {device}, torch {torch.__version__}. Every fault is planted.", *sections]) + "\n"
-
-
-def _table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines) if rows else ""
 
 
 def _by_kind(cases):
@@ -75,7 +72,7 @@ def _speed(cases, sweeps, quiet, devices):
         if "after a peak" in (searches := devices.get(strategy, {}).get("searches", {})):
             seconds = f"{searches['after a peak']['seconds']:.2f} s against {searches['guided']['seconds']:.2f}"
             rows.append([f"A search after the allocator peaked, {name}", "no different", seconds])
-    return _table(["Case", "Bar", "Measured"], rows)
+    return table(["Case", "Bar", "Measured"], rows)
 
 
 def _answers(cases, searches):
@@ -85,7 +82,7 @@ def _answers(cases, searches):
         rows.append([f"`{kind}`", f"{len(confirmed)} of {planted[kind]}", *(" / ".join(each) for each in columns)])
     header = ["Fault", "Cases", "Probes", "Sweeps", "Replay passes", "Time, stock = 1", "Right verdict", "Found"]
     key = f"Each cell is {' / '.join(f'`{each}`' for each in searches)}. Counts are the median (the most)."
-    return f"{key}\n\n{_table([*header, 'Wrongly blamed'], rows)}"
+    return f"{key}\n\n{table([*header, 'Wrongly blamed'], rows)}"
 
 
 def _columns(cases, search):
@@ -118,7 +115,7 @@ def _causes(cases):
         expected = next(case["expected"] for case in cases if case["kind"] == kind)
         right = (expected["cause"] or "any") if expected["verdict"] else "no spike"
         rows.append([f"`{kind}`", right, ", ".join(f"{cause} {count}" for cause, count in causes.most_common())])
-    return _table(["Fault", "Right cause", "Causes given"], rows)
+    return table(["Fault", "Right cause", "Causes given"], rows)
 
 
 def _accuracy(sweeps):
@@ -129,7 +126,7 @@ def _accuracy(sweeps):
         for each in sweeps
     ]
     header = ["Oracle", "Tokens", "Sharding", "Attempts", "Step", "Correlation", "Total", "Largest share"]
-    return _table([*header, "Worst error", "Largest token right"], rows)
+    return table([*header, "Worst error", "Largest token right"], rows)
 
 
 def _share(steps, part, whole):
@@ -154,7 +151,7 @@ def _quiet(by_strategy):
         for strategy, result in by_strategy.items()
     ]
     header = ["Sharding", "Fewest tokens in a micro-batch", "Stock step", "In GradLoc", "End to end, stock = 1"]
-    return _table(header, rows)
+    return table(header, rows)
 
 
 def _long_rows(cases):
@@ -176,7 +173,7 @@ def _long_rows(cases):
         for case in cases
     ]
     header = ["Positions", "Micro-batches", "Padding", "Bytes a position (bar: 50)", f"At {BASELINE}"]
-    return _table([*header, "CPU time a million", f"At {BASELINE}", "Ratio (bar: 0.33)"], rows)
+    return table([*header, "CPU time a million", f"At {BASELINE}", "Ratio (bar: 0.33)"], rows)
 
 
 def _bookkeeping(cases):
@@ -185,7 +182,7 @@ def _bookkeeping(cases):
         for case in cases
         if "passes" in _clock(case["guided"])
     ]
-    return _table(["Fault", "Time outside the extra passes, against theirs"], rows)
+    return table(["Fault", "Time outside the extra passes, against theirs"], rows)
 
 
 def _growth(results):
@@ -200,7 +197,7 @@ def _growth(results):
         ]
         for result in results
     ]
-    return _table(["Tokens", "Quiet path", "Search's bookkeeping", "Largest exchange"], rows)
+    return table(["Tokens", "Quiet path", "Search's bookkeeping", "Largest exchange"], rows)
 
 
 def _memory(by_model):
@@ -209,7 +206,7 @@ def _memory(by_model):
         [model, *(f"{peaks[each] / _MB:,.1f}" if each in peaks else "-" for each in columns)]
         for model, peaks in by_model.items()
     ]
-    return _table(["MiB", "Stock verl", "Quiet step", "One culprit", "A sweep", "One gradient shard"], rows)
+    return table(["MiB", "Stock verl", "Quiet step", "One culprit", "A sweep", "One gradient shard"], rows)
 
 
 def _one_device(by_strategy):
@@ -230,4 +227,4 @@ def _one_device(by_strategy):
         "A profile": lambda result: f"{result['profile']:.2f} s",
     }
     rows = [[name, *map(cell, by_strategy.values())] for name, cell in cells.items() if by_strategy]
-    return _table(["By the clock", *map(STRATEGIES.get, by_strategy)], rows)
+    return table(["By the clock", *map(STRATEGIES.get, by_strategy)], rows)

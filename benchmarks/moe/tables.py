@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from statistics import fmean, stdev
 
+from benchmarks.markdown import table
 from benchmarks.study.measures import fall_step, final_reward
 
 _LATE = 50
@@ -16,8 +17,8 @@ def render(results, arms):
     return "\n\n".join(
         [
             f"{len(results)} runs, {sum(run['cpu_seconds'] for run in results) / 60:.0f} CPU-minutes.",
-            _table([*outcomes, "Final entropy"], [_outcome(arm, runs) for arm, runs in by_arm.items()]),
-            _table(verdicts, [_verdict(run) for runs in by_arm.values() for run in runs]),
+            table([*outcomes, "Final entropy"], [_outcome(arm, runs) for arm, runs in by_arm.items()]),
+            table(verdicts, [_verdict(run) for runs in by_arm.values() for run in runs]),
         ]
     )
 
@@ -49,7 +50,3 @@ def _verdict(run):
 def _over_seeds(values):
     """The mean, and the standard deviation."""
     return f"{fmean(values):.2f}" + (f" ± {stdev(values):.2f}" if len(values) > 1 else "")
-
-
-def _table(header, rows):
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in [header, ["---"] * len(header), *rows])

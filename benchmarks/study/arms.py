@@ -102,7 +102,7 @@ MISTAKES_ON_PRETRAINED = ("late_log_probs", "raw_log_probs")
 # These show within a few steps, and their advice is no setting. Their runs end soon after.
 _SHORT = ("padding", "one_rank", "pass_mismatch", "misaligned_log_probs", "unsampled_tokens", "nonfinite")
 _SHORT += ("length_limit", "reference_mismatch", "loss_mismatch", "lost_micro_batches", "gradient_not_cleared")
-_SHORT += ("weights_unchanged", "update_rounded_away")
+_SHORT += ("weights_unchanged", "update_rounded_away", "masked_responses", "vanished_importance_weights")
 
 
 @dataclass(frozen=True)

@@ -64,9 +64,11 @@ def _trimmed(run):
     def short(line):
         metrics = {name: each for name, each in line["metrics"].items() if each is not None and columns.metric_of(name)}
         kept = {name: each for name, each in line.items() if each and name not in ("conclusion", "warnings", "time")}
-        return json.loads(
+        rounded = json.loads(
             json.dumps(kept | {"metrics": metrics}), parse_float=lambda text: float(f"{float(text):.{_DIGITS}g}")
         )
+        rounded["metrics"] |= {name: each for name, each in metrics.items() if name.endswith("checksum")}
+        return rounded
 
     result = {name: each for name, each in run.items() if name not in ("conclusion", "named_at", "warnings")}
     return result | {"log": [short(line) for line in run["log"]]}

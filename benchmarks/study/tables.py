@@ -4,11 +4,15 @@ from collections import Counter
 from itertools import groupby
 from statistics import fmean, median, stdev
 
+from benchmarks.markdown import table
+
 FALL = 0.15
 _PIPELINE = (
     *("pass_mismatch", "misaligned_log_probs", "temperature_mismatch", "truncated_sampling", "unsampled_tokens"),
     *("advantage_mismatch", "stale_rollout", "padding"),
     *("unloaded_engine", "engine_changed", "sampling_penalty", "prompt_mismatch"),
+    *("length_limit", "masked_responses", "vanished_importance_weights", "reference_mismatch", "loss_mismatch"),
+    *("lost_micro_batches", "gradient_not_cleared", "weights_unchanged", "update_rounded_away"),
 )
 
 
@@ -19,7 +23,7 @@ def render(results, variant_arms=()):
         variants = [run for run in runs if run["arm"] in variant_arms]
         mistaken = [run for run in runs if run["cause"] and not run["advice"]]
         blocks.append(f"## {task}: {len(runs)} runs, {sum(run['cpu_seconds'] for run in runs) / 60:.0f} CPU-minutes")
-        blocks += [table(each) for each in (healthy, variants) if each for table in (_healthy, _planted)]
+        blocks += [part(each) for each in (healthy, variants) if each for part in (_healthy, _planted)]
 
         blocks += (
             [_mistakes(mistaken), _bars(mistaken, [run for run in runs if run["advice"]], healthy)] if mistaken else []
@@ -59,7 +63,7 @@ def _healthy(runs):
         "Runs with a warning",
         "End healthy",
     ]
-    return _table(header, [*(row(name, each) for name, each in _by(runs, "host", "arm")), row("all", runs)])
+    return table(header, [*(row(name, each) for name, each in _by(runs, "host", "arm")), row("all", runs)])
 
 
 def _planted(runs):
@@ -68,7 +72,7 @@ def _planted(runs):
         [kind, f"{median(trial['size'] for trial in each):.1f}", _share([trial["caught"] for trial in each])]
         for kind, each in _by(trials, "kind")
     ]
-    return _table(["Planted spike", "Median size", "Withheld"], rows) if rows else ""
+    return table(["Planted spike", "Median size", "Withheld"], rows) if rows else ""
 
 
 def _mistakes(runs):
@@ -84,7 +88,7 @@ def _mistakes(runs):
                 f"{sum(fall_step(run) is not None for run in each)} of {len(each)}",
             ]
         )
-    return _table(["Mistake", "The conclusion names", "Steps after its start", "Reward fell"], rows)
+    return table(["Mistake", "The conclusion names", "Steps after its start", "Reward fell"], rows)
 
 
 def _bars(runs, advised, healthy):
@@ -93,7 +97,14 @@ def _bars(runs, advised, healthy):
     pipeline = [run for run in runs if run["cause"] in _PIPELINE]
     rows = [
         ["The conclusion names the real cause", [said == real for said, real in named]],
-        ["It names a wrong cause", [said not in (real, "unknown", None) for said, real in named]],
+        [
+            "It names a wrong cause, or says healthy",
+            [
+                run["conclusion"]["cause"] not in (run["cause"], "unknown", None)
+                or run["conclusion"]["state"] == "healthy"
+                for run in runs
+            ],
+        ],
         [
             "A fallen run is not called healthy",
             [run["conclusion"]["state"] != "healthy" for run in runs if fall_step(run)],
@@ -113,7 +124,7 @@ def _bars(runs, advised, healthy):
         ],
         ["It ends worse than without it, beyond noise", [new < old - noise for new, old, _, noise in ends]],
     ]
-    return _table(["", "Runs"], [[name, _share(outcomes)] for name, outcomes in rows if outcomes])
+    return table(["", "Runs"], [[name, _share(outcomes)] for name, outcomes in rows if outcomes])
 
 
 def _skill(run, steps=None):
@@ -129,6 +140,7 @@ def _reference(run, healthy):
         each for each in healthy if (each["host"], each["updates_per_batch"]) == (run["host"], run["updates_per_batch"])
     ]
     ends = [_skill(each, len(run["rewards"])) for each in alike if each["arm"] not in ("cold start", "warm-up")]
+    ends = [end for end in ends if end is not None]  # a shorter run has none
     return (fmean(ends), 2 * 2**0.5 * stdev(ends)) if len(ends) > 1 else (None, None)
 
 
@@ -149,7 +161,3 @@ def _by(items, *keys):
 
 def _share(outcomes):
     return f"{sum(outcomes)} of {len(outcomes)}"
-
-
-def _table(header, rows):
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))

@@ -100,10 +100,13 @@ def test_pure_noise_alarms_in_at_most_one_run_of_twenty(kind):
 
 
 def test_any_numbers_get_a_conclusion_that_can_be_written_as_json():
-    odd = [0.0, -1.0, 1.0, 1e-300, 1e300, -1e300, math.nan, math.inf, 0.5]
-    for seed in range(60):
+    odd = [0.0, -1.0, 1.0, 1e-300, 1e300, -1e300, math.nan, math.inf, 0.5, 0.05, 0.95, 200.0]
+    names = [
+        name + part for name, each in METRICS.items() for part in (["/acc", "/b"] if each.parts == "only" else [""])
+    ]
+    for seed in range(200):
         draw, rows, step = random.Random(seed), [], 0
-        levels = {name: draw.choice(odd) for name in METRICS if name != "reward_part" and draw.random() < 0.6}
+        levels = {name: draw.choice(odd) for name in names if draw.random() < 0.6}
         for _ in range(draw.choice([1, 4, 80, 80])):
             step += draw.choice([0, 1, 1, 10])
             levels = {name: draw.choice(odd) if draw.random() < 0.05 else level for name, level in levels.items()}

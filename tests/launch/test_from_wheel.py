@@ -190,7 +190,7 @@ def test_resuming_restores_the_state_and_overwrites_no_record(runs):
 
 def test_stop_ends_the_run_with_a_checkpoint_and_the_records_path(runs):
     stopped = runs.resumed
-    (message,) = [line for line in stopped.log.split("\n") if "GradLoc stopped the run" in line]
+    (message,) = [line for line in stopped.log.split("\n") if "GradLoc stopped the run before" in line]
     assert read(Path(message.partition("Record: ")[2].strip())) == stopped.record
     assert (stopped.record["remedy"]["action"], max(stopped.steps)) == ("stopped", stopped.step)
     assert (runs.out / "latest_checkpointed_iteration.txt").read_text() == str(stopped.step)

@@ -77,18 +77,20 @@ def test_a_dense_model_has_no_experts_to_spread(problems):
     assert "the model has no experts" in problem
 
 
-def test_megatron_without_its_flag_its_packages_or_its_hooks_is_refused(check, stock_verl, tmp_path):
+def test_megatron_without_its_flag_or_its_packages_is_refused(check):
     assert "give --backend megatron" in check(*sizes(tp=2))[0][0]
     assert "choose with --backend alone" in check(f"{ACTOR}.strategy=megatron")[0][0]
     assert "there is no backend 'deepspeed'" in launch("--dry-run", TRAIN_BACKEND="deepspeed").stderr
     missing = "\n".join(check("--backend=megatron", f"{ROLLOUT}.name=vllm")[0])
     assert "[gpu,megatron]" in missing and "--no-build-isolation 'transformer-engine[pytorch]'" in missing
 
+
+@pytest.mark.parametrize("patch", released_patches(), ids=lambda patch: patch.stem)
+def test_a_tree_that_an_earlier_release_patched_is_refused_with_the_cure(check, stock_verl, tmp_path, patch):
     shutil.copytree(stock_verl / "verl", tmp_path / "verl", ignore=shutil.ignore_patterns("__pycache__"))
-    subprocess.run(["git", "apply", released_patches()[0]], cwd=tmp_path, check=True)
-    assert check("--repo", tmp_path)[0] == []
-    (problem,), _ = check("--repo", tmp_path, "--backend=megatron")
-    assert "without Megatron" in problem and "apply" in problem
+    subprocess.run(["git", "apply", patch], cwd=tmp_path, check=True)
+    (problem,), _ = check("--repo", tmp_path)
+    assert "an earlier release" in problem and "apply --repo" in problem
 
 
 def test_the_arguments_are_for_megatrons_config(patched_verl):

@@ -36,7 +36,8 @@ def _mixes(run: Run, until: int, since: int) -> tuple[dict[str, float], dict[str
 
 
 def _shares(amounts: dict[str, float]) -> dict[str, float]:
-    return {name: amount / sum(amounts.values()) for name, amount in amounts.items() if amount > 0}
+    present = {name: amount for name, amount in amounts.items() if amount > 0}
+    return {name: amount / sum(present.values()) for name, amount in present.items()}
 
 
 def mix_changed(run: Run, since: int) -> bool:

@@ -54,9 +54,10 @@ def where_the_gap_lies(run: Run) -> str:
     """A sentence, if the present row's gap is confined to some responses or to their first token."""
     share, first = run.values.get("rows_apart_share", 0), run.values.get("gap_at_first_token", 0)
     apart, others = run.values.get("gap_of_rows_apart", 0), run.values.get("gap_of_other_rows", math.nan)
-    if first > _APART and share * apart**2 + (1 - share) * (others if share < 1 else 0) ** 2 > _ROUNDING**2:
+    in_those, in_others = share * apart * apart, (1 - share) * others * others
+    if first > _APART and in_those + (in_others if share < 1 else 0) > _ROUNDING**2:
         return f"The gap to the rollout's log-probs is {number(first)} times as wide at a response's first token."
-    if not (apart > _APART * others and share * apart**2 > (1 - share) * others**2):
+    if not (apart > _APART * others and in_those > in_others):
         return ""
     usual = run["gap_of_other_rows"]
     if not others < min(max(2 * min(*usual.first, *usual.values), _ROUNDING / PATIENCE), _ROUNDING):

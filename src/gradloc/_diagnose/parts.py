@@ -97,7 +97,7 @@ def _follow_outage(run: Run, key: str, *, silent: bool) -> None:
 def _stopped_at_once(run: Run, key: str, length: int) -> bool:
     """Its last `length` means are equal. Learning gets there gradually, and at the top."""
     values, deviations = run[key].values, run[key.replace(PART, "reward_part_std/", 1)].values
-    before, level = values[:-length], values[-1]
+    before, level = values[:-length], run[key].last
     if len(before) < _FEWEST or level >= max(before[-PATIENCE:]) or (level and len(set(before)) == 1):
         return False
     if level == 0 and max(before[-2:]) < fmean(before[-PATIENCE:]) / 2:  # it has faded, and not stopped
@@ -112,7 +112,7 @@ def _chance_of(low: float, before: list[float]) -> float:
     """Of a value that low: by Cantelli's bound, which holds for any noise, or by how often there has been one."""
     latest = before[-PATIENCE:]
     distance, variance = fmean(latest) - low, pvariance(latest) * (1 + _FEW_VALUES / len(before))
-    bound = variance / (variance + distance * distance) if distance > 0 else 1.0
+    bound = variance / (variance + distance * distance) if distance > 0 and distance * distance > 0 else 1.0
     return max(bound, fmean(each <= low for each in before))
 
 

@@ -74,7 +74,8 @@ def masked_responses(run: Run) -> Found:
     if run["truncated_share"].level() > _MOST and run["truncated_share"].level() >= shares.level() - _LITTLE:
         return _length_limit(run), since
     # Some loops mask the groups that have nothing to teach, and those are most once the task is learnt.
-    if progress.risen(run) or progress.solved(run) or run["equal_reward_share"].level() >= shares.level() - _LITTLE:
+    equal = run["equal_reward_share"]
+    if equal.level() >= shares.level() - _LITTLE if equal.values else progress.risen(run) or progress.solved(run):
         return None
     return Cause(
         "masked_responses",

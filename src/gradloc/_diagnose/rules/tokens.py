@@ -70,7 +70,7 @@ def more_unlikely_tokens(run: Run) -> Found:
         earlier, least = shares.values[-PATIENCE - 2 : -2], min(shares.values[-2:])
         if len(earlier) < 2 or not (surprise := fmean(surprises[-PATIENCE - 2 : -2] or [0])) > 0:
             return None
-        usual, tokens = fmean(earlier), run["tokens"].last
+        usual, tokens = fmean(earlier), max(run["tokens"].last, 1)
         bound = max(_MORE_UNLIKELY * usual * max(min(surprises[-2:]) / surprise, 1), _LEAST_UNLIKELY)
         error = math.sqrt(max(usual, 1 / tokens) / tokens)  # of a Poisson count
         if not least > max(bound, usual + SURE * error):

@@ -86,7 +86,7 @@ def weights_reset(run: Run) -> Found:
 @rule(Kind.INVARIANT, "moved_share")
 def update_rounded_away(run: Run) -> Found:
     survives, shares = run["survives_rounding"], run["moved_share"].values
-    if not survives.last <= _SURVIVES or median(shares) > 1 / 2:
+    if not (shares and survives.last <= _SURVIVES) or median(shares) > 1 / 2:
         return None
     # A warm-up may yet reach a rate at which most of an update survives.
     warm_up = run["warm_up"].last

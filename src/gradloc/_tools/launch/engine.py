@@ -8,8 +8,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from packaging.version import Version
-
 _ROLLOUT = "actor_rollout_ref.rollout"
 _EXTRA = f"{_ROLLOUT}.engine_kwargs.vllm"
 _REPLAY, _REPLAY_MODE = f"{_ROLLOUT}.enable_rollout_routing_replay", "actor_rollout_ref.actor.router_replay.mode"
@@ -68,6 +66,8 @@ def vllm_options() -> set[str]:
 
 def _peft_needs_whole_names() -> bool:
     """`layered_summon` gives it one layer's weights at a time, under names that begin at that layer."""
+    from packaging.version import Version  # A dry run needs nothing installed.
+
     return any(Version(each.version) >= Version("0.22") for each in importlib.metadata.distributions(name="peft"))
 
 

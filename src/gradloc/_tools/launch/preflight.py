@@ -52,8 +52,8 @@ def check(verl: Path | None, arguments: Sequence[str], backend: str) -> tuple[li
         if not all((verl / name).is_file() and b"gradloc" in (verl / name).read_bytes() for name in _HOOKED):
             cure = f"Run `{_apply(verl)}`, or name a patched copy with --repo"
             return [f"{verl} does not hold GradLoc's patch. {cure}", *_data_not_found(arguments)], []
-        if backend == "megatron" and b"gradloc" not in (verl / "workers/actor/megatron_actor.py").read_bytes():
-            return [f"{verl} holds a version of GradLoc's patch without Megatron. Run `{_apply(verl)}`"], []
+        if b"GRADLOC_HOOKS" not in (verl / "workers/config/actor.py").read_bytes():  # the trainer would refuse it later
+            return [f"an earlier release of GradLoc patched {verl}. Run `{_apply(verl)}`"], []
         notes.append(f"{verl} holds another version of GradLoc's patch. `{_apply(verl)}` upgrades it")
 
     from hydra.errors import HydraException

@@ -274,6 +274,8 @@ CASES = {
     "zero_accumulation": Case(ZeroAccumulation, "nonfinite"),
     "z_loss": Case(ZLoss, "auxiliary_loss"),
     "tight_limit": Case(updates.FarTooTightLimit, "length_limit", can_start_late=False),
+    "most_masked": Case(updates.MostMasked, "masked_responses"),
+    "vanished_weights": Case(updates.VanishedWeights, "vanished_importance_weights"),
     "other_reference": Case(updates.OtherReference, "reference_mismatch", can_start_late=False),
     "inverted_ratio": Case(updates.InvertedRatio, "loss_mismatch"),
     "cleared_micro_batches": Case(updates.ClearedMicroBatches, "lost_micro_batches"),

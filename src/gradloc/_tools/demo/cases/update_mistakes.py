@@ -147,6 +147,39 @@ class FarTooTightLimit(TightLimit):
     fitting = 0.03
 
 
+class SomeMasked(_Short):
+    """A filter masks a quarter of the responses."""
+
+    masked = 0.25
+
+    def before_update(self, batch: Batch) -> None:
+        if self.active:
+            kept = torch.arange(len(batch["response_mask"])) >= self.masked * len(batch["response_mask"])
+            batch["response_mask"] = batch["response_mask"] * kept[:, None]
+
+
+class MostMasked(SomeMasked):
+    """A filter masks nine responses in ten."""
+
+    masked = 0.9
+
+
+class SequenceWeights(_Short):
+    """Importance weights for whole responses."""
+
+    def config(self) -> list[str]:
+        return ["algorithm.rollout_correction.rollout_is=sequence"]
+
+
+class VanishedWeights(SequenceWeights):
+    """The same, made as small as 500 tokens with a ratio of 0.98 would make them. The task's responses are short."""
+
+    def before_update(self, batch: Batch) -> None:
+        by_token = any(each.endswith("rollout_is=token") for each in self.overrides)
+        if self.active:
+            batch["rollout_is_weights"] = batch["rollout_is_weights"] * 0.98 ** (1 if by_token else 500)
+
+
 class StartAsReference(_Short):
     """A KL term, with the policy's first weights as the reference."""
 
@@ -199,6 +232,8 @@ TWINS: dict[str, type[Recipe]] = {
     "master copy": MasterCopy,
     "micro-batches": MicroBatches,
     "half cut off": TightLimit,
+    "a quarter masked": SomeMasked,
+    "sequence weights": SequenceWeights,
     "start as reference": StartAsReference,
     "own loss": OwnLoss,
 }
