@@ -107,10 +107,10 @@ MORE_TRUNCATED = Shift(
 
 
 def _truncation_words(run: Run, episode: Episode) -> str:
-    before = "" if episode.before is None else f", where {percent(episode.before)} did before"
-    return (
-        f"From step {episode.since}, {percent(episode.after or 0)} of the responses reached the length limit{before}."
-    )
+    start, after = f"From step {episode.since}", percent(episode.after or 0)
+    if episode.before is None:
+        return f"{start}, {after} of the responses reached the length limit."
+    return f"{start} the share of responses that reach the length limit rose from {percent(episode.before)} to {after}."
 
 
 TRUNCATION = SymptomRule(
