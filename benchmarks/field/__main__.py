@@ -49,7 +49,7 @@ def main(argv=None):
         runs = [run for run in runs if run.source in arguments.source]
     said = {name: {run: tool(run.path) for run in runs} for name, tool in _TOOLS.items()}
     print(f"Runs: {len(runs)}. Repositories: {len({run.source for run in runs})}.\n")
-    print(_scores(said), _leads(said["GradLoc"]), sep="\n\n")
+    print(_scores(said), _leads(said["GradLoc"]), _stops(said["GradLoc"]), sep="\n\n")
 
 
 def _scores(said):
@@ -71,11 +71,24 @@ def _leads(said):
             each.first_alarm,
             each.fall,
             None if None in (each.first_alarm, each.fall) else each.fall - each.first_alarm,
+            each.stop,
+            each.last_step,
         ]
         for run, each in said.items()
         if each and run.label == "collapsed"
     ]
-    return table(["Collapse", "First alarm", "The reward falls", "Lead in steps"], rows)
+    return table(["Collapse", "First alarm", "The reward falls", "Lead in steps", "Stop", "Last step"], rows)
+
+
+def _stops(said):
+    """What `on_failure=stop` would have done. The saved steps are those that were logged after it."""
+    rows = []
+    for label in labels.LABELS:
+        runs = [each for run, each in said.items() if each and run.label == label]
+        stopped = [each for each in runs if each.stop is not None]
+        saved, steps = sum(each.last_step - each.stop for each in stopped), sum(each.last_step for each in runs)
+        rows.append([label, f"{len(stopped)} of {len(runs)}", f"{saved:,} of {steps:,}"])
+    return table(["Label", "Runs that would be stopped", "Steps saved"], rows)
 
 
 if __name__ == "__main__":

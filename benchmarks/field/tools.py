@@ -21,6 +21,8 @@ class Said:
     ends_healthy: bool
     symptoms: frozenset[str] | None = None  # None for a tool that has other names for them
     fall: int | None = None  # the step from which the reward fell
+    stop: int | None = None  # the step at which on_failure=stop would have ended the run
+    last_step: int | None = None
 
 
 def gradloc(path: Path) -> Said | None:
@@ -35,6 +37,8 @@ def gradloc(path: Path) -> Said | None:
         ends_healthy=said["state"] == "healthy",
         symptoms=frozenset(each["name"] for each in said["symptoms"]),
         fall=falls[-1] if falls else None,
+        stop=said["would_stop_at"],
+        last_step=said["last_step"],
     )
 
 

@@ -20,7 +20,11 @@ def _state_from_1(state: dict[str, Any]) -> dict[str, Any]:
 def _state_from_2(state: dict[str, Any]) -> dict[str, Any]:
     """The run's lines in the health log carry no identity, so the resumed run goes on without one."""
     state = state | {"health": _health_from_2(state)}
-    return state | {"run": None, "attempt": None} | _trigger_from_2(state["trigger"], state["withholding"])
+    return (
+        state
+        | {"run": None, "attempt": None, "checkpoints": {}}
+        | _trigger_from_2(state["trigger"], state["withholding"])
+    )
 
 
 def _trigger_from_2(trigger: dict[str, Any], withholding: dict[str, Any]) -> dict[str, Any]:

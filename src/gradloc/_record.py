@@ -19,6 +19,9 @@ COUNTS = (
 
 State = Literal["healthy", "flat", "at_risk", "failed", "too_early"]
 """How a run stands. docs/symptoms.md defines each."""
+STATE_METRIC, STOPPED_METRIC = "gradloc/state", "gradloc/stopped"
+STATE_CODES: dict[State, float] = {"too_early": -1.0, "healthy": 0.0, "flat": 1.0, "at_risk": 2.0, "failed": 3.0}
+"""The values of `STATE_METRIC`. The worse is the higher, so that an alert needs one threshold."""
 
 
 @dataclass(kw_only=True)

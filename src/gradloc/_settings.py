@@ -27,6 +27,7 @@ class Settings:
     spike_detection: bool | None = None
     search: str = "guided"
     on_spike: str = "report"
+    on_failure: str = "report"
     max_culprits: int = 16
     max_sequences: int = 4
     auto_warmup_steps: int = 16
@@ -65,7 +66,8 @@ def detects_spikes(settings: Settings) -> bool:
 
 def is_active(settings: Settings) -> bool:
     """Whether the settings ask GradLoc for anything."""
-    return detects_spikes(settings) or settings.layer_clip or settings.use_configured_lr or bool(settings.profile_every)
+    asked = settings.layer_clip, settings.use_configured_lr, settings.profile_every, settings.on_failure == "stop"
+    return detects_spikes(settings) or any(asked)
 
 
 def settings_from(values: Mapping[str, Any]) -> Settings:
@@ -130,6 +132,7 @@ _RULES: dict[str, _Rule] = {
     "spike_detection": (lambda value: value is None or isinstance(value, bool), "True, False or null"),
     "search": _choice("guided", "bisect"),
     "on_spike": _choice("report", "drop", "skip", "stop"),
+    "on_failure": _choice("report", "stop"),
     "max_culprits": _count(1),
     "max_sequences": _count(0),
     "auto_warmup_steps": _count(3),

@@ -29,6 +29,22 @@ def test_a_fall_is_told_live_and_afterwards_and_the_same_across_a_resume(ranks, 
     assert_explain_agrees(tmp_path, resumed)
 
 
+@pytest.mark.parametrize("build", ["grpo", UNSEARCHED])
+def test_a_failed_run_is_stopped_on_all_ranks_and_its_last_good_checkpoint_outlives_that(ranks, tmp_path, build):
+    options = {"save_strategy": "steps", "save_steps": 20, "save_total_limit": 2, "max_steps": 80, "logging_steps": 2}
+    result, other = run(ranks, 2, build, tmp_path, {"on_failure": "stop"}, **options)
+    last = result.lines[-1]["global_step"]
+    assert 25 + 15 < last <= 25 + 20 and other.logged[-1]["step"] == last
+    assert {each.name for each in tmp_path.glob("checkpoint-*")} == {f"checkpoint-{step}" for step in (20, 40, last)}
+    warning = next(each for each in result.messages if "has failed" in each)
+    assert f"The last good checkpoint is {tmp_path / 'checkpoint-20'}. With save_total_limit=2" in warning
+    assert "after 2 more saves, at step 60" in warning
+    states = [each["gradloc/state"] for each in result.logged if "gradloc/state" in each]
+    assert set(states) <= {-1, 0, 1, 2, 3} and (states[0], states[-1]) == (-1, 3)
+    afterwards = assert_explain_agrees(tmp_path, result)
+    assert f"GradLoc stopped the run at step {last}, once its failure" in afterwards["explanation"]
+
+
 def test_a_distillation_trainer_is_watched_and_trains_as_it_would(ranks, tmp_path):
     options = {"max_steps": 30, "logging_steps": 2, "learning_rate": 1e-3}
     watched, other = run(ranks, 2, "distillation", tmp_path, **options)

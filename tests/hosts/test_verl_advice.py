@@ -61,7 +61,8 @@ def losses(*overrides):
     from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
 
     needs = {"dro": [f"{ACTOR}.policy_loss.dro_beta=0.1"]}
-    names = set(POLICY_LOSS_REGISTRY) - {"bypass_mode"}
+    of_verl = {name for name, loss in POLICY_LOSS_REGISTRY.items() if loss.__module__.startswith("verl.")}
+    names = of_verl - {"bypass_mode"}  # other tests on this rank register losses of their own
     return {name: [f"{LOSS}={name}", *needs.get(name, ()), *overrides] for name in names}
 
 

@@ -90,7 +90,7 @@ def test_a_tree_that_an_earlier_release_patched_is_refused_with_the_cure(check, 
     shutil.copytree(stock_verl / "verl", tmp_path / "verl", ignore=shutil.ignore_patterns("__pycache__"))
     subprocess.run(["git", "apply", patch], cwd=tmp_path, check=True)
     (problem,), _ = check("--repo", tmp_path)
-    assert "an earlier release" in problem and "apply --repo" in problem
+    assert "an earlier release" in problem and f"apply_patch.py --repo {tmp_path}" in problem
 
 
 def test_the_arguments_are_for_megatrons_config(patched_verl):

@@ -28,12 +28,12 @@ def write_own(folder, *runs):
     return write_run(folder / "bisect_dump", health=lines)
 
 
-def write_trainers(folder, run):
+def write_trainers(folder, run, score=lambda step: step / 100):
     """As TRL saves it, with three decimals and a validation score at every tenth step."""
     history = []
     for step, values in run.items():
         history.append({"step": step, "loss": 0.0} | {name: round(value, 3) for name, value in values.items()})
-        history += [{"step": step, "eval_reward": step / 100}] * (step % 10 == 0)
+        history += [{"step": step, "eval_reward": score(step)}] * (step % 10 == 0)
     state = folder / f"checkpoint-{max(run)}/trainer_state.json"
     state.parent.mkdir(parents=True)
     state.write_text(json.dumps({"global_step": max(run), "max_steps": max(run), "log_history": history}))
@@ -132,7 +132,7 @@ def test_a_trainers_log_exports_its_metrics_and_is_never_overwritten(table, tmp_
 def test_a_trainers_folder_gets_its_last_good_checkpoint(tmp_path, capsys, given):
     run = {step: {"reward": (0.8 if step < 30 else 0.1) + step % 3 / 100} for step in range(1, 61)}
     for saved in (20, 40, 60):
-        write_trainers(tmp_path, dict(list(run.items())[:saved]))
+        write_trainers(tmp_path, dict(list(run.items())[:saved]), lambda step: run[step]["reward"])
     assert main(["explain", str(tmp_path / given), "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert found["resume"]["overrides"] == [f'resume_from_checkpoint="{tmp_path / "checkpoint-20"}"']

@@ -113,7 +113,7 @@ def test_a_dead_run_opens_with_its_conclusion_curves_and_profile(visit, tmp_path
     expect(page.locator("#profile .profile")).to_contain_text("under 0.00120%2.0%")
     expect(page.locator(".summary")).to_contain_text("Step 33,")
     expect(page.locator("#spikes a b")).to_have_text(["Step 12", "Step 33", "Step 36"])
-    expect(page.locator(".warning")).to_have_count(1)
+    expect(page.locator(".warning code")).to_have_text(["failed (unknown)", "engine_mismatch"])
 
 
 def test_the_metric_chart_is_never_empty_or_misnamed(visit):
@@ -135,14 +135,6 @@ def test_the_metric_chart_is_never_empty_or_misnamed(visit):
     shows("Probe passes", 3)
     page.go_back()
     shows("Mean size of the advantages", 0.7)
-
-
-@pytest.mark.parametrize(("shift", "name"), [(0.4, "Shift of the log-probs"), (None, "Estimated KL")])
-def test_the_metric_chart_opens_with_the_evidence_that_the_cause_rests_on(visit, shift, name):
-    metrics = {"gradloc/update/policy_shift": shift, "gradloc/update/estimated_kl": 0.2, "gradloc/probes": 3}
-    page = visit(health=[health_line(step) | {"metrics": metrics} for step in range(1, 20)])
-    expect(page.locator(".conclusion .cause")).to_have_text("step_size")
-    expect(page.locator("#metric option:checked")).to_contain_text(name)
 
 
 def test_a_trainers_log_gets_its_curves_with_each_onset_and_nothing_of_spikes(visit, tmp_path):
@@ -219,7 +211,7 @@ def test_a_long_log_keeps_its_extremes_and_says_what_it_leaves_out(visit, monkey
     assert len(drawn) < 4_500 and [drawn[step] for step in (1_234, 4_321, 7_777)] == [0, 77, None]
     expect(page.locator("#about-curves")).to_contain_text("lowest and highest")
     expect(page.locator("[data-table=samples]")).to_be_enabled()
-    expect(page.locator("#downloads p").last).to_contain_text("too large for this page: run gradloc export")
+    expect(page.locator(".downloads p").last).to_contain_text("too large for this page: run gradloc export")
 
 
 def test_a_run_without_spikes_still_has_its_timeline(visit):

@@ -32,6 +32,16 @@ def test_runs_part_where_the_first_metric_does_with_one_seed_or_two(seed):
     assert "reward" in found.sentences[1]
 
 
+@pytest.mark.parametrize("seed", range(1, 11))
+def test_a_noisy_metric_that_differs_from_the_start_is_dated_there_and_named_first(seed):
+    def ninefold(step, values):
+        collapse(step, values)
+        values["grad_norm"] *= 9
+
+    found = parting(run(0), run(seed, ninefold))
+    assert found.step <= 2 and "in gradient norm" in found.sentences[0]
+
+
 def test_noise_alone_parts_no_runs():
     assert [parting(run(0), run(seed)).step for seed in range(40)] == [None] * 40
 

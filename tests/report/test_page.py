@@ -52,29 +52,29 @@ def reload(page):
 def test_a_link_names_its_step_and_carries_the_filter(visit, tmp_path):
     page = visit(*every_kind())
     listed = page.locator("#spikes a b")
-    page.select_option("#cause", "unknown")
-    expect(listed).to_have_text(["Step 27", "Step 31"])
+    page.select_option("#cause", "token_mismatch")
+    expect(listed).to_have_text(["Step 7", "Step 12"])
     page.locator("#spikes a").last.click()
-    expect(page.locator(".headline")).to_contain_text("backed off")
-    page.select_option("#verdict", "tokens")
+    expect(page.locator(".headline")).to_contain_text("3 tokens")
+    page.select_option("#verdict", "diffuse")
     expect(page.locator("#spike")).to_have_text("No spike fits this filter.")
     page.go_back()
-    expect(listed).to_have_text(["Step 27", "Step 31"])
-    assert sorted(page.url.split("#")[1].split("&")) == ["cause=unknown", "step=31"]
+    expect(listed).to_have_text(["Step 7", "Step 12"])
+    assert sorted(page.url.split("#")[1].split("&")) == ["cause=token_mismatch", "step=12"]
 
     # The same link holds when the page is written again with an earlier spike.
     (tmp_path / "run/spike_early.json").write_text(
-        (tmp_path / "run/spike_0.json").read_text().replace(": 7,", ": 1,", 1)
+        (tmp_path / "run/spike_5.json").read_text().replace(": 27,", ": 1,", 1)
     )
     assert main(["report", str(tmp_path / "run"), "--output", str(tmp_path / "report.html")]) == 0
     reload(page)
-    expect(listed).to_have_text(["Step 27", "Step 31"])
-    expect(page.locator("#cause")).to_have_value("unknown")
-    expect(page.locator(".summary")).to_contain_text("Step 31,")
+    expect(listed).to_have_text(["Step 7", "Step 12"])
+    expect(page.locator("#cause")).to_have_value("token_mismatch")
+    expect(page.locator(".summary")).to_contain_text("Step 12,")
     page.locator("#filter").click()
     expect(listed).to_have_count(8)
     page.evaluate("location.hash = 'step=99'")
-    expect(page.locator("#absent")).to_contain_text("No spike of step 99")
+    expect(page.locator("#missing")).to_contain_text("no spike of step 99")
 
 
 def test_the_list_is_one_tab_stop(visit):

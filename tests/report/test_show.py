@@ -45,9 +45,9 @@ def test_the_table_has_a_row_for_each_spike(tmp_path, show):
     assert '12 0/0 412 8 tokens token_mismatch " of" +2' in rows
     assert "12 0/1 412 8 sequence advantage_outlier rank 1, row 2" in rows
     assert "22 0/0 NaN 8 tokens nonfinite <padding>" in rows
-    assert "31 0/0 412 8 unattributed backed_off –" in rows
-    assert "step 5 Trainer and rollout are drifting apart." in rows
-    assert "backed_off not searched: spikes came too often, so searches backed off" in rows
+    assert "31 0/0 412 8 not_searched not_searched –" in rows
+    assert "step 5 discrepancy: Trainer and rollout are drifting apart." in rows
+    assert "not_searched there was no time, disk space or memory for a search" in rows
     assert "diffuse the spike is spread over the batch" in rows
 
 

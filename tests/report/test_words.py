@@ -8,7 +8,7 @@ from report.made_up import blamed_token, full, write_run
 
 from gradloc._record import Advice, Culprit
 from gradloc._runlog.metrics import METRICS
-from gradloc._tools.report import excerpt, glossary, patterns, words
+from gradloc._tools.report import curves, excerpt, glossary, patterns, words
 from gradloc._tools.report.load import load
 
 
@@ -101,4 +101,4 @@ def test_every_metric_that_training_logs_has_a_plain_name_and_a_meaning(tmp_path
     logged = load(tmp_path).health[0].metrics
     unknown = [name for name in logged if not (glossary.in_table(name) or glossary.metric(name)[1])]
     assert len(logged) > 50 and unknown == []
-    assert all(name in METRICS or glossary.metric(name)[1] for names in glossary.EVIDENCE.values() for name in names)
+    assert all(name in METRICS or glossary.metric(name)[1] for names in curves.OF_CAUSE.values() for name in names)

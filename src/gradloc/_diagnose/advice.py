@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from gradloc._diagnose.measures import Measure, Obstacle, not_yet
 from gradloc._diagnose.rate import LearningRate
+from gradloc._diagnose.rotation import Rotation
 from gradloc._record import Advice, Setup
 from gradloc._settings import Settings
 
@@ -87,6 +88,14 @@ class Host:
     def _reuse(self) -> int:
         """The further steps that train on one batch of rollouts."""
         return 0
+
+    def rotation(self) -> Rotation | None:
+        """None if it keeps all of its checkpoints, or if that is not known."""
+        return None
+
+    def checkpoint_around(self, folder: str) -> str:
+        """The checkpoint to resume from, given the folder in which GradLoc saved its state."""
+        return folder
 
     def number(self, name: str) -> Any:
         """Its value in force; None if that is not known."""

@@ -21,11 +21,12 @@ from gradloc._diagnose.rules import RULES
 from gradloc._diagnose.run import Episode, Evidence, Passed, Run, restored
 from gradloc._diagnose.series import PATIENCE
 from gradloc._diagnose.spikes import Spikes
+from gradloc._diagnose.stopping import outlasted_a_dip
 from gradloc._diagnose.symptoms import CURVES, SYMPTOMS
 from gradloc._diagnose.telling import sentence
 from gradloc._diagnose.trend import SHORTEST
 from gradloc._diagnose.wording import summary_of
-from gradloc._record import Alert, Conclusion, HealthLine, Profile, ProfileSummary, SpikeCause
+from gradloc._record import STOPPED_METRIC, Alert, Conclusion, HealthLine, Profile, ProfileSummary, SpikeCause
 from gradloc._runlog.log import Row
 from gradloc._runlog.metrics import Columns
 
@@ -40,6 +41,8 @@ class RunDiagnosis:
     Attributes:
         passed: the symptoms that ended in the last row.
         onsets: the steps at which the symptoms and causes began that the last row has shown, or has shown to matter.
+        stopped: the setting by which GradLoc ended the run in the last row, if it did.
+        worth_stopping: the run has failed, and that has outlasted a dip.
     """
 
     def __init__(self, host: Host) -> None:
@@ -48,7 +51,8 @@ class RunDiagnosis:
         self.onsets: list[int] = []
         self._judgement = Judgement("too_early")
         self._stalled: int | None = None
-        self._stopped = False
+        self.stopped: telling.Stop | None = None
+        self.worth_stopping = False
         self._said: list[Any] = [None, None, 0, _FIRST_REPEAT]  # the state, the cause, the step, the next wait
         self._said_flat = False
         self._schedule = Schedule()
@@ -59,7 +63,7 @@ class RunDiagnosis:
         run, line = self.run, row.line
         take_in(run, row)
         if line is not None:
-            self._stopped = any(each.action == "stopped" for each in line.steps)
+            self.stopped = _stopped_by(line)
             if line.profile is not None:
                 self._take_profile(line.profile)
         known = [each.since for each in run.symptoms.values()] + [each.since for each in run.evidence.values()]
@@ -72,13 +76,14 @@ class RunDiagnosis:
         self._apply_rules()
         since = stalled_since(run)
         self._stalled = since if since is None or self._stalled is None else self._stalled
-        self._judgement = judge(run, self._spikes, stalled=self._stalled, stopped=self._stopped)
+        self._judgement = judge(run, self._spikes, stalled=self._stalled, stopped=self.stopped == "on_spike")
+        self.worth_stopping = outlasted_a_dip(run, self._judgement, stalled=self._stalled, stopped=bool(self.stopped))
         return self._judgement
 
     def conclusion(self) -> Conclusion:
         """As of the last row."""
         causes = causes_found(self.run, self._spikes)
-        return telling.conclude(self.run, self._judgement, causes, stalled=self._stalled, stopped=self._stopped)
+        return telling.conclude(self.run, self._judgement, causes, stalled=self._stalled, stopped=self.stopped)
 
     def causes(self) -> list[CauseFound]:
         """All for which there is evidence as of the last row, the run's own first."""
@@ -90,7 +95,7 @@ class RunDiagnosis:
 
     def ending(self) -> list[str]:
         """Those of its sentences that say why training does not go on."""
-        return [text for _, text in telling.ending(self.run, stalled=self._stalled, stopped=self._stopped)]
+        return [text for _, text in telling.ending(self.run, stalled=self._stalled, stopped=self.stopped)]
 
     def observe(self, line: HealthLine) -> Conclusion:
         """The same two steps, for a line of GradLoc's own log."""
@@ -226,6 +231,12 @@ class RunDiagnosis:
         self._spikes.load_state_dict(state["spikes"])
         self._stalled, self._said = state["stalled"], list(state["said"])
         self._said_flat = state["said_flat"]
+
+
+def _stopped_by(line: HealthLine) -> telling.Stop | None:
+    if any(each.action == "stopped" and each.spike for each in line.steps):
+        return "on_spike"
+    return "on_failure" if line.metrics.get(STOPPED_METRIC) else None
 
 
 def _has_done_harm(run: Run, evidence: Evidence) -> bool:

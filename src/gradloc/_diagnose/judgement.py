@@ -34,7 +34,7 @@ class Judgement:
 
 
 def judge(run: Run, spikes: Spikes, *, stalled: int | None, stopped: bool) -> Judgement:
-    """`stalled` is the step from which the run has not trained, and `stopped` says that GradLoc has ended it."""
+    """`stalled` is the step from which the run has not trained, and `stopped` says that a spike has ended it."""
     symptoms = run.symptoms
     if accepted := accepted_symptoms(run):
         symptoms = {name: each for name, each in symptoms.items() if name not in accepted}

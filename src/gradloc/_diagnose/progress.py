@@ -76,8 +76,16 @@ def hidden_gain(run: Run, metric: str) -> float | None:
 
 def risen(run: Run) -> str | None:
     """The score that shows progress, if one does."""
-    earlier = "reward" if EARLIER_START in run.totals else None
+    earlier = "reward" if EARLIER_START in run.totals or _is_back_from_a_dip(run) else None
     return next((each for each in ("reward", "validation") if run.totals.get(f"{each}_rose")), earlier)
+
+
+def _is_back_from_a_dip(run: Run) -> bool:
+    """The latest windows still hold the dip, and so say nothing against the progress from before it."""
+    dip = run.ended.get("reward_fall")
+    if dip is None or run.fell or "reward_rose_at" not in run.totals:
+        return False
+    return len(run["reward"].from_step(dip.until + 1)) <= 2 * PATIENCE
 
 
 def earlier_rise(run: Run) -> tuple[float, float] | None:

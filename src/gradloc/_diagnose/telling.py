@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 from gradloc._diagnose import data, parts, progress
 from gradloc._diagnose.accepted import accepted_symptoms, is_accepted, repeats
@@ -19,6 +20,8 @@ from gradloc._diagnose.turning_points import name_of
 from gradloc._diagnose.wording import listed, number
 from gradloc._record import Advice, Conclusion, Event
 from gradloc._runlog.metrics import words_for
+
+Stop = Literal["on_spike", "on_failure"]
 
 _NOTHING = "Nothing"  # as a sentence on a run without trouble begins
 _MOST_OTHERS = 2  # further causes that get a sentence. The rest are only named
@@ -42,7 +45,7 @@ def in_order(run: Run) -> list[str]:
 
 
 def conclude(
-    run: Run, judgement: Judgement, causes: Sequence[Evidence], *, stalled: int | None, stopped: bool
+    run: Run, judgement: Judgement, causes: Sequence[Evidence], *, stalled: int | None, stopped: Stop | None
 ) -> Conclusion:
     """`causes` are all that have evidence, whatever the judgement has made of them."""
     if judgement.state in ALARMS:
@@ -54,6 +57,7 @@ def conclude(
     if dip := run.ended.get("reward_fall"):
         sentences.append(dip.text)
     if spikes := run.totals.get("spikes"):
+        sentences = [each.replace(_NOTHING, "Apart from the spikes, nothing") for each in sentences]
         sentences.append(f"{spikes:,.0f} of {run.totals['updates']:,.0f} optimizer steps were spikes.")
     advice = Advice()
     if judgement.state == "flat" and "no_progress" in run.symptoms:
@@ -66,7 +70,7 @@ def conclude(
     return Conclusion(state=judgement.state, last_good_step=good, explanation=explanation, advice=advice)
 
 
-def ending(run: Run, *, stalled: int | None, stopped: bool) -> list[tuple[int, str]]:
+def ending(run: Run, *, stalled: int | None, stopped: Stop | None) -> list[tuple[int, str]]:
     """The sentences that say why training does not go on, each with its step."""
     told = []
     if stalled is not None:
@@ -74,12 +78,13 @@ def ending(run: Run, *, stalled: int | None, stopped: bool) -> list[tuple[int, s
             (stalled, f"The run is not training: since step {stalled}, its updates were withheld, or not finite.")
         )
     if stopped:
-        told.append((run.step, f"GradLoc stopped the run at step {run.step}, at a spike, as on_spike=stop asks."))
+        why = "at a spike" if stopped == "on_spike" else "once its failure had outlasted a dip"
+        told.append((run.step, f"GradLoc stopped the run at step {run.step}, {why}, as {stopped}=stop asks."))
     return told
 
 
 def _alarm(
-    run: Run, judgement: Judgement, causes: Sequence[Evidence], stalled: int | None, stopped: bool
+    run: Run, judgement: Judgement, causes: Sequence[Evidence], stalled: int | None, stopped: Stop | None
 ) -> Conclusion:
     # A mild change from long before the trouble was part of learning.
     lately = (judgement.since or 0) - KEPT

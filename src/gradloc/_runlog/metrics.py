@@ -152,6 +152,7 @@ _TABLE = (
         "share of prompts whose responses all have the same reward",
         *("gradloc/health/zero_variance_share", "frac_reward_zero_std"),
     ),
+    _metric("step_seconds", "time of a step in seconds", "timing_s/step", "perf/time_per_step", "step_time"),
     _metric("advantage_max", "highest advantage", "critic/advantages/max"),
     _metric("advantage_min", "lowest advantage", "critic/advantages/min"),
     _metric(

@@ -54,6 +54,9 @@ class StepHandler:
         )
 
     def handle(self, judgement: Judgement) -> Handled:
+        if self.measured.wants_stop:
+            self.backend.clear_gradient()
+            return Handled(action="stopped")
         case = unsearched(self.measured.layers, "ordinary")
         if judgement.verdict in (Verdict.DOUBTFUL, Verdict.AUDIT):
             judgement, case = self._sweep(judgement, case)

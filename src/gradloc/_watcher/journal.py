@@ -8,7 +8,7 @@ from gradloc._diagnose.advice import Host
 from gradloc._diagnose.conclusion import sentence
 from gradloc._diagnose.judgement import ALARMS
 from gradloc._log import Log, logger
-from gradloc._record import FORMAT_VERSION, HealthLine, Setup
+from gradloc._record import FORMAT_VERSION, STATE_CODES, STATE_METRIC, HealthLine, Setup
 from gradloc._storage import DumpFolder, now
 from gradloc._text import printable
 from gradloc._watcher.batch_log import BatchLog
@@ -69,8 +69,10 @@ class Journal:
         if not line.log_only:
             measured = line.metrics["gradloc/discrepancy/std"] is not None
             line.metrics["gradloc/discrepancy/growth"] = defined(diagnosis.discrepancy_growth) if measured else None
+        line.metrics[STATE_METRIC] = STATE_CODES[conclusion.state]
         if alert := diagnosis.alert(conclusion):
-            line.warnings.append(alert)
+            way_back = state.checkpoints.way_back(conclusion) if conclusion.state in ALARMS else ""
+            line.warnings.append(replace(alert, message=f"{alert.message} {way_back}".rstrip()))
         elif conclusion.state != self._last_state and self._writes:
             # Good news is no warning, but one that ends a warning must be seen where that was.
             level = logging.WARNING if self._last_state in ALARMS else logging.INFO

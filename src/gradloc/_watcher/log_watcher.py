@@ -7,7 +7,7 @@ from typing import Any
 
 from gradloc._diagnose.advice import Host
 from gradloc._log import Log
-from gradloc._record import Conclusion
+from gradloc._record import STOPPED_METRIC, Conclusion
 from gradloc._runlog.metrics import Columns
 from gradloc._storage import DumpFolder, read_state, write_state
 from gradloc._watcher.journal import Journal
@@ -31,11 +31,17 @@ class LogWatcher:
         self.said: list[str] = []
         self.conclusion: Conclusion | None = None
 
-    def note(self, global_step: int, logged: Mapping[str, Any]) -> None:
+    def note(self, global_step: int, logged: Mapping[str, Any], *, stopped: bool) -> None:
         """Keep those of the trainer's metrics that the diagnosis knows. A step may be logged in several parts."""
         with self._log.surviving("could not read the trainer's metrics"):
             known = {name: value for name, value in logged.items() if self._columns.values({name: value})}
             self._step, self._logged = global_step, self._logged | {name: float(each) for name, each in known.items()}
+        if stopped:
+            self._logged[STOPPED_METRIC] = 1.0
+
+    @property
+    def wants_stop(self) -> bool:
+        return self._rank == 0 and self.state.diagnosis.worth_stopping
 
     def conclude(self, host_metrics: Mapping[str, float]) -> None:
         """Judge the step that was noted, and write its line."""
@@ -56,6 +62,7 @@ class LogWatcher:
     def save(self, folder: str | os.PathLike[str]) -> None:
         if self._rank == 0:
             with self._log.surviving("could not save its state"):
+                self.state.checkpoints.note(folder, self.state.global_step)
                 write_state(folder, self.state.state_dict())
 
     def load(self, folder: str | os.PathLike[str]) -> None:
@@ -66,4 +73,5 @@ class LogWatcher:
                 state = RunState(self._host, layer_names=())
                 if (stored := read_state(folder)) is not None:
                     state.load_state_dict(stored)
+                    state.checkpoints.note(folder, state.global_step, loaded=True)
                 self.state = state

@@ -19,7 +19,16 @@ from gradloc._measure.health import Health
 from gradloc._measure.memory import Memory
 from gradloc._measure.pieces import Conditions
 from gradloc._probe.collectives import Collectives, RankFailed
-from gradloc._record import FORMAT_VERSION, Alert, Conclusion, HealthLine, OfOneStep, OptimizerStep
+from gradloc._record import (
+    FORMAT_VERSION,
+    STATE_CODES,
+    STATE_METRIC,
+    Alert,
+    Conclusion,
+    HealthLine,
+    OfOneStep,
+    OptimizerStep,
+)
 from gradloc._settings import detects_spikes, is_active
 from gradloc._storage import DumpFolder, now, read_state, write_state
 from gradloc._trigger.judgement import Judgement, Verdict
@@ -193,8 +202,9 @@ class Monitor:
             self.said = [*batch.said, *(warning.message for warning in line.warnings)]
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        if self._backend.topology.rank == 0:
-            with self._log.surviving("could not save its state"):
+        with self._log.surviving("could not save its state"):
+            self.state.checkpoints.note(folder, self.state.global_step)
+            if self._backend.topology.rank == 0:
                 write_state(folder, self.state.state_dict())
 
     def load(self, folder: str | os.PathLike[str]) -> None:
@@ -207,6 +217,7 @@ class Monitor:
                 stored = next(filter(None, self._ranks.exchange(read_state(folder))), None)
                 if stored is not None:
                     state.load_state_dict(stored)
+                    state.checkpoints.note(folder, state.global_step, loaded=True)
             self.state = state
         except RankFailed as failure:
             self._log.once_for_all(f"could not read its state in {folder}, and starts afresh", failure)
@@ -263,6 +274,7 @@ class Monitor:
             held_out=held_out,
             host_norm=host_norm,
             wants_profile=wish,
+            wants_stop=self._settings.on_failure == "stop" and state.diagnosis.worth_stopping,
             along=rows,
             accumulated=self._recorder.accumulated,
         )
@@ -335,4 +347,5 @@ class Monitor:
         self._unconcluded = line, batch, host_metrics
         if concludes:
             self.conclude({})
-        return {name: value for name, value in line.metrics.items() if value is not None}
+        known = {STATE_METRIC: STATE_CODES[self.conclusion.state]} if self.conclusion else {}
+        return known | {name: value for name, value in line.metrics.items() if value is not None}

@@ -13,7 +13,7 @@ class Outcome:
         spike: whether that is a spike.
         apply: whether to clip and step. If not, the gradients are None. It is False for a gradient that is not
             finite, unless a loss scaler was given: that skips the step by itself.
-        stop: whether to save a checkpoint and end the run.
+        stop: whether to save a checkpoint and end the run, as `on_spike` or `on_failure` asks. `apply` is then False.
         record: the spike's record on the node of rank 0, if one was written.
         measured: False if GradLoc is off, or has failed in this step. The step is then applied if it is finite.
     """

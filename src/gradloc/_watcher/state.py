@@ -12,6 +12,7 @@ from gradloc._trigger.layer_clip import LayerClip
 from gradloc._trigger.time_budget import TimeBudget
 from gradloc._trigger.trigger import Trigger
 from gradloc._trigger.withholding import Withholding
+from gradloc._watcher.checkpoints import Checkpoints
 
 _HEALTHY_STEPS = 9
 
@@ -26,6 +27,7 @@ class RunState:
         self.withholding = Withholding()
         self.diagnosis = RunDiagnosis(host)
         self.layer_clip = LayerClip(settings)
+        self.checkpoints = Checkpoints(host)
         self.run: str | None = uuid.uuid4().hex[:12]
         self.attempt = uuid.uuid4().hex[:12]  # tells apart two runs that were resumed from one checkpoint
         self.resumed_from: str | None = None
@@ -67,4 +69,5 @@ class RunState:
             "health": self.diagnosis,
             "withholding": self.withholding,
             "layer_clip": self.layer_clip,
+            "checkpoints": self.checkpoints,
         }

@@ -25,12 +25,14 @@ class News:
         self._age = 0
 
     def after_step(self, said: Sequence[str], conclusion: Conclusion | None) -> Texts:
-        texts, whole = Texts(), None
+        texts, spikes = Texts(), list(said)
         if conclusion is not None:
             whole, standing, self._age = sentence(conclusion), (conclusion.state, conclusion.cause), self._age + 1
-            if standing != self._standing or whole in said or self._age >= _REFRESH:
-                texts[CONCLUSION], self._standing, self._age = [whole], standing, 0
-        if spikes := [each for each in said if each != whole]:
+            warning = [each for each in said if each.startswith(whole)]  # it may go on to name a checkpoint
+            spikes = [each for each in said if each not in warning]
+            if standing != self._standing or warning or self._age >= _REFRESH:
+                texts[CONCLUSION], self._standing, self._age = warning or [whole], standing, 0
+        if spikes:
             texts[SPIKES] = spikes
         return texts
 

@@ -1,9 +1,13 @@
-"""What every host says when it starts."""
+"""What every host says when it starts, and when GradLoc stops its run."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from gradloc._log import Log
 from gradloc._settings import Settings, detects_spikes
+
+if TYPE_CHECKING:
+    from gradloc._watcher.outcome import Outcome
 
 
 def refuse(problems: Sequence[str]) -> None:
@@ -30,8 +34,14 @@ def announce_log_only(rank: int, settings: Settings, *, host: str, problems: Seq
     )
 
 
-def stop_message(global_step: int, record: object) -> str:
+def stop_message(global_step: int, outcome: "Outcome | None") -> str:
+    """A host whose log alone is watched has no `outcome`."""
+    if outcome is None or not outcome.spike:
+        return (
+            f"stopped the run at step {global_step}, as on_failure=stop asks: it has failed, and has not recovered. "
+            "`gradloc explain` on its folder says what to change, and where to resume."
+        )
     return (
         f"stopped the run before a spike at step {global_step} reached the weights. "
-        f"Record: {record or 'none could be written'}"
+        f"Record: {outcome.record or 'none could be written'}"
     )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradloc._diagnose.advice import Host
+from gradloc._diagnose.rotation import Rotation
 from gradloc.hosts import _trl_measures
 
 _LAG_KEYS = ("steps_per_generation", "num_iterations", "gradient_accumulation_steps", "max_staleness")
@@ -33,8 +34,12 @@ class TrlHost(Host):
     HOW_TO_WATCH = "call gradloc.hosts.trl.attach(trainer)"
 
     def read(self, args: Any) -> None:
-        keys = (*self.NUMBERS.values(), *_trl_measures.READ, *_LAG_KEYS)
+        keys = (*self.NUMBERS.values(), *_trl_measures.READ, *_LAG_KEYS, "save_total_limit")
         self.config = {key: getattr(args, key, None) for key in keys}
+
+    def rotation(self) -> Rotation | None:
+        kept = self.config.get("save_total_limit") or 0
+        return Rotation(f"save_total_limit={kept}", kept, self.config.get("save_steps")) if kept > 0 else None
 
     def _own_lag(self) -> int:
         return self.config.get("max_staleness") or 0

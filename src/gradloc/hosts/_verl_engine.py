@@ -76,7 +76,7 @@ class EngineHooks(ABC):
     def _update(self, update: Callable[..., Any], data: Any) -> Any:
         if self._stop is not None:
             # Only a recipe with its own loop gets here: verl's trainers have saved a checkpoint and ended.
-            raise RuntimeError(f"GradLoc {_startup.stop_message(self._global_step, self._stop.record)}")
+            raise RuntimeError(f"GradLoc {_startup.stop_message(self._global_step, self._stop)}")
         step, more, values, temperature, score = (
             tensordict_utils.get_non_tensor_data(data, key, None)
             for key in (STEP_KEY, MORE_KEY, CONFIG_KEY, "temperature", VALIDATION_KEY)
@@ -114,9 +114,9 @@ class EngineHooks(ABC):
             outcome = self._finish_step(self._rows_trained // self._batch_rows if self._batch_rows else 0)
             if outcome.stop:  # verl's loop cannot be left, so the batch's other steps run and are not applied
                 self._stop = outcome
-                Log(torch.distributed.get_rank()).say(_startup.stop_message(self._global_step, outcome.record))
+                Log(torch.distributed.get_rank()).say(_startup.stop_message(self._global_step, outcome))
         elif self._batch_rows is None:
-            raise RuntimeError(f"GradLoc {_startup.stop_message(self._global_step - 1, outcome.record)}")
+            raise RuntimeError(f"GradLoc {_startup.stop_message(self._global_step - 1, outcome)}")
         self._rows_trained, self._step_rows = self._rows_trained + self._step_rows, 0
         norm = optimizer_step() if outcome.apply else outcome.grad_norm
         self._check_norm(norm)

@@ -2,12 +2,14 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradloc._diagnose.advice import Host
 from gradloc._diagnose.measures import Obstacle
 from gradloc._diagnose.rate import LearningRate
+from gradloc._diagnose.rotation import Rotation
 from gradloc.hosts import _verl_measures as measures
 from gradloc.hosts._verl_measures import ACTOR
 from gradloc.hosts._verl_presets import PRESETS
@@ -18,6 +20,7 @@ _V1, _MODE, _MOST_VERSIONS = "trainer.use_v1", "trainer.v1.trainer_mode", "train
 _STALENESS = "async_training.staleness_threshold"  # only the fully asynchronous trainer has it
 _OWN_NODES = "rollout.nnodes"  # and only that and the one-step-off trainer have this
 _LAG_KEYS = (_V1, _MODE, _MOST_VERSIONS, _STALENESS, _OWN_NODES)
+_KEPT, _ONE_KEPT, _EVERY = "trainer.max_actor_ckpt_to_keep", "trainer.remove_previous_ckpt_in_save", "trainer.save_freq"
 _USUAL_VERSIONS = 8  # verl's default, for a run that sets no bound
 
 
@@ -47,7 +50,7 @@ class VerlHost(Host):
     def values_in(cls, config: Any, prefix: str = "") -> dict[str, Any]:
         """The values that advice cares about, from the whole config or from its part under `prefix`."""
         found = {}
-        for key in (*cls.NUMBERS.values(), *measures.READ, *_LAG_KEYS):
+        for key in (*cls.NUMBERS.values(), *measures.READ, *_LAG_KEYS, _KEPT, _ONE_KEPT, _EVERY):
             value = config if key.startswith(prefix) else _ABSENT
             for name in key.removeprefix(prefix).split("."):
                 value = value.get(name, _ABSENT) if isinstance(value, Mapping) else _ABSENT
@@ -90,6 +93,16 @@ class VerlHost(Host):
             return int(config.get(_MOST_VERSIONS) or _USUAL_VERSIONS)
         return 0
 
+    def rotation(self) -> Rotation | None:
+        key = _ONE_KEPT if self.config.get(_ONE_KEPT) else _KEPT
+        kept, every = self.config.get(key), self.config.get(_EVERY)
+        if not (isinstance(kept, int) and isinstance(every, int) and min(kept, every) > 0):
+            return None
+        return Rotation(f"{key}={kept}", kept, every, spares_earlier=True)
+
+    def checkpoint_around(self, folder: str) -> str:
+        return os.path.dirname(folder) if os.path.basename(folder) == "actor" else folder
+
     def own_key(self, name: str) -> str:
         return f"{ACTOR}.{name}" if name in KEYS else f"{ACTOR}.gradloc.{name}"
 
@@ -118,3 +131,10 @@ class PluginHost(VerlHost):
 
     def own_key(self, name: str) -> str:
         return f"++{super().own_key(name)}"  # Hydra needs that for a key that verl's own files do not declare
+
+
+def keep_all_checkpoints(config: Any) -> None:
+    """On the driver, before the save that ends a run: that must not push the last good checkpoint out."""
+    for key in (_KEPT, _ONE_KEPT, "trainer.max_critic_ckpt_to_keep"):
+        if config.trainer.get(name := key.removeprefix("trainer.")):
+            config.trainer[name] = None

@@ -15,7 +15,7 @@ from omegaconf import open_dict
 
 from gradloc._log import Log
 from gradloc.hosts import _startup
-from gradloc.hosts._verl_host import PluginHost
+from gradloc.hosts._verl_host import PluginHost, keep_all_checkpoints
 from gradloc.hosts._verl_loggers import driver_loggers
 from gradloc.hosts._verl_rewards import validation
 from gradloc.hosts._verl_settings import CONFIG_KEY, MORE_KEY, STEP_KEY, misplaced_sections
@@ -71,6 +71,7 @@ class _TrainerHooks:
             _startup.refuse(["it is switched on, but the actor's workers have not attached: use verl's TrainingWorker"])
         if metrics["gradloc/stopped"]:
             self._loggers.log_now(getattr(self._trainer, "logger", None), metrics, step)
+            keep_all_checkpoints(self._trainer.config)
             self._stop(step)
         self._pass_on(metrics)
         return output
@@ -135,4 +136,4 @@ def _end_rollouts(rollouter: Any) -> None:
 
 
 def _stop_message(step: int) -> str:
-    return f"on_spike=stop ended the run. The checkpoint of step {step} is saved."
+    return f"ended the run, as its settings ask. The checkpoint of step {step} is saved."

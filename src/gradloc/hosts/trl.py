@@ -12,7 +12,7 @@ from transformers import Trainer
 
 from gradloc._backends.torch_backend import TorchBackend
 from gradloc._batch import MicroBatch
-from gradloc._log import Log
+from gradloc._record import STATE_METRIC
 from gradloc._settings import Settings, is_active, settings_from
 from gradloc._watcher.monitor import Monitor
 from gradloc._watcher.outcome import Outcome
@@ -200,7 +200,8 @@ class _Hooks(Callback):
         if entropies := self._logged("entropy")[-self._trainer.current_gradient_accumulation_steps :]:
             known["entropy"] = sum(entropies) / len(entropies)
         logs = self._trainer._metrics["train"]
-        logs.pop("gradloc/spikes_total", None)  # TRL averages over its logging steps, but this is a running total
+        for name in ("gradloc/spikes_total", STATE_METRIC):  # TRL would average these over its logging steps
+            logs.pop(name, None)
         stops = outcome is not None and outcome.stop
         waits = self._evaluation_may_follow(control) and not stops
         for name, value in self._watcher.finish_batch(known, concludes=not waits).items():
@@ -209,9 +210,7 @@ class _Hooks(Callback):
         if not waits:
             self._conclude()
         if outcome is not None and stops:
-            control.should_log = control.should_save = control.should_training_stop = True
-            control.should_evaluate = False  # with save_strategy="best", an evaluation would cancel the checkpoint
-            Log(args.process_index).say(_startup.stop_message(state.global_step, outcome.record))
+            self._stop(control, _startup.stop_message(state.global_step, outcome))
 
     def on_log(self, *_: Any, **given: Any) -> None:
         self._note_evaluation(given["logs"])

@@ -25,7 +25,7 @@ from gradloc._watcher.monitor import Monitor
 from gradloc._watcher.outcome import Outcome
 from gradloc.hosts import _startup
 from gradloc.hosts._loggers import News
-from gradloc.hosts._verl_host import VerlHost
+from gradloc.hosts._verl_host import VerlHost, keep_all_checkpoints
 from gradloc.hosts._verl_loggers import as_value, driver_loggers
 from gradloc.hosts._verl_rewards import FIELDS_KEY, VALIDATION_KEY, RewardFields, rewards_in, validation
 from gradloc.hosts._verl_settings import (
@@ -68,7 +68,7 @@ class TrainerHooks:
         if problems:
             raise ValueError("GradLoc is switched on, but " + "; and ".join(problems) + ".")
         self.stop_message: str | None = None
-        self._values = json.dumps(VerlHost.values_in(config))
+        self._config, self._values = config, json.dumps(VerlHost.values_in(config))
         self._loggers, self._validation = driver_loggers(), validation()
 
     def before_update(self, batch: Any, global_step: int) -> None:
@@ -83,6 +83,8 @@ class TrainerHooks:
         self._loggers.take(output.meta_info["metrics"])
         message = output.meta_info["metrics"].pop(_STOP_KEY, None)
         self.stop_message = message[0] if isinstance(message, list) else message
+        if self.stop_message:
+            keep_all_checkpoints(self._config)
 
 
 class _Hooks:
@@ -134,7 +136,7 @@ class _Hooks:
 
     def _note(self, outcome: Outcome) -> None:
         if outcome.stop:
-            self._stop_message = f"GradLoc {_startup.stop_message(self._global_step, outcome.record)}"
+            self._stop_message = f"GradLoc {_startup.stop_message(self._global_step, outcome)}"
 
     def _describe(self, inputs: Any, rows: list[int], weights: Tensor, *, with_routes: bool = True) -> MicroBatch:
         columns = self._data.non_tensor_batch

@@ -47,8 +47,10 @@ class Replica(RolloutReplica):
         self._server_handle = SimpleNamespace(generate=SimpleNamespace(remote=generate))
 
 
-def compute_score(solution_str, **_):
-    return zlib.crc32(solution_str.encode()) / 2**32
+def compute_score(solution_str, ground_truth, **_):
+    """A prompt's `ground_truth` may plant its level."""
+    noise = zlib.crc32(solution_str.encode()) / 2**32
+    return float(ground_truth) + noise / 20 if ground_truth else noise
 
 
 def _on_gloo(initialize, backend=None, **options):

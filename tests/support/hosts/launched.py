@@ -34,7 +34,7 @@ ENVIRONMENT = {
 }
 
 
-def launch(folder, launcher, prompts, overrides):
+def launch(folder, launcher, prompts, overrides, level=lambda index: ""):
     """Run the module `launcher` to its end, which must be clean, and return what it printed. It saves to `out`."""
     tiny_model().save_pretrained(folder / "model")
     tiny_tokenizer().save_pretrained(folder / "model")
@@ -42,7 +42,7 @@ def launch(folder, launcher, prompts, overrides):
         {
             "data_source": "letters",
             "prompt": [{"role": "user", "content": prompt}],
-            "reward_model": {"ground_truth": ""},
+            "reward_model": {"ground_truth": str(level(index))},
             "extra_info": {"index": index},
         }
         for index, prompt in enumerate(prompts)

@@ -14,3 +14,4 @@ class Learnt:
     rewards: dict = field(default_factory=dict)
     rates: dict = field(default_factory=dict)
     logged_rates: dict = field(default_factory=dict)
+    stop_message: str | None = None

@@ -35,6 +35,7 @@ _COMMON = [
 
 
 class _Patched:
+    hooks = None  # the driver's
     OVERRIDES = [f"{ACTOR}.fsdp_config.dtype=float32"]
 
     def __init__(self):
@@ -49,15 +50,21 @@ class _Patched:
     def parts(self, worker):
         return worker.actor_module_fsdp, worker.actor_optimizer
 
-    def update(self, worker, columns, uids):
+    def update(self, worker, columns, uids, step):
         from verl import DataProto
 
         meta = {"temperature": 1.0, "global_token_num": [1]}
         data = DataProto.from_dict(columns, {"uid": np.array(uids, dtype=object)}, meta_info=meta)
-        return worker.update_actor(data).meta_info["metrics"]["actor/lr"]
+        if self.hooks:
+            self.hooks.before_update(data, step)
+        output = worker.update_actor(data)
+        if self.hooks:
+            self.hooks.after_update(output)
+        return output.meta_info["metrics"]["actor/lr"]
 
 
 class _Plugin:
+    hooks = None
     OVERRIDES = [f"{ACTOR}.strategy=fsdp2", f"++{ACTOR}.bisect_dump_dir=${{trainer.default_local_dir}}/bisect_dump"]
 
     def __init__(self):
@@ -72,7 +79,7 @@ class _Plugin:
     def parts(self, worker):
         return worker.actor.engine.module, worker.actor.engine.optimizer
 
-    def update(self, worker, columns, uids):
+    def update(self, worker, columns, uids, step):
         from verl.utils import tensordict_utils
         from verl.workers.utils.padding import left_right_2_no_padding
 
@@ -90,6 +97,10 @@ def learn(folder, steps, overrides):
     with initialize_config_module("verl.trainer.config", version_base=None):
         config = compose("ppo_trainer", [*_COMMON, *host.OVERRIDES, *overrides])
     config.actor_rollout_ref.model.path, config.trainer.default_local_dir = str(folder.parent / "model"), str(folder)
+    if isinstance(host, _Patched):
+        from gradloc.hosts.verl_actor import TrainerHooks
+
+        host.hooks = TrainerHooks(config)
     with contextlib.redirect_stdout(io.StringIO()):
         worker = host.worker_class(config.actor_rollout_ref, role="actor")
         worker.init_model()
@@ -110,10 +121,15 @@ def learn(folder, steps, overrides):
             engine.load_state_dict(get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)))
             columns = _sample(engine, generator)
             learnt.rewards[step] = float(columns["token_level_scores"].sum(dim=1).mean())
-            if (rate := host.update(worker, columns, [f"{step}-{row // GROUP}" for row in range(ROWS)])) is not None:
+            if (
+                rate := host.update(worker, columns, [f"{step}-{row // GROUP}" for row in range(ROWS)], step)
+            ) is not None:
                 learnt.logged_rates[step] = rate
-            if step % SAVE_EVERY == 0:
+            learnt.stop_message = host.hooks and host.hooks.stop_message
+            if step % SAVE_EVERY == 0 or learnt.stop_message:
                 host.trainer_class._save_checkpoint(trainer)
+            if learnt.stop_message:
+                break
     return learnt
 
 

@@ -14,6 +14,8 @@ from gradloc._diagnose.symptoms.rule import TENFOLD
 from gradloc._diagnose.trend import SHORTEST
 from gradloc._diagnose.wording import number, percent
 
+WORST_MOVE = "worst_move"
+"""A total: the move that `step_size` last quoted."""
 _MOVES = 8  # the batches over which the step size is judged
 _AHEAD = 2.0  # a warm-up is followed no further than to this multiple of its present rate, or rounding would count
 
@@ -45,17 +47,21 @@ def step_size(run: Run) -> Found:
     # A policy that has collapsed moves little, so the advice goes by the worst.
     levels = {step: _level(moves[: end + 1], fell=fell) for end, step in enumerate(series.steps)}
     onset = min(step for step, each in levels.items() if each >= too_far)
-    words = "Each batch's updates have moved the policy by a KL divergence of up to"
+    worst = run.totals[WORST_MOVE] = max(levels.values())
+    words = "Averaged over a few batches, each batch's updates have moved the policy by a KL divergence of up to"
     if not measured:
-        words = "By a rough estimate, each batch's update has moved the policy by a KL divergence of up to"
+        words = (
+            "By a rough estimate over a few batches, each batch's update has moved the policy by a KL divergence of "
+            "up to"
+        )
     since = min(step for step, move in zip(series.steps[-_MOVES:], moves[-_MOVES:], strict=True) if move >= too_far)
     since = min(since, run.evidence["step_size"].since) if "step_size" in run.evidence else since
     # A trainer's own figure is rough, and grows with whatever makes the gradient grow.
     if WATCHED not in run.values and (norm := run.symptoms.get("norm_growth")) and norm.since < since - PATIENCE:
-        text = f"{words} {number(max(levels.values()))} nats a token, but only after the gradient norm began to grow."
+        text = f"{words} {number(worst)} nats a token, but only after the gradient norm began to grow."
         return Cause("unknown", text, SYMPTOMS["norm_growth"].options(run.host)), since
     warm_up = next(iter(run["warm_up"].from_step(onset)), None)
-    return shared.step_size(words, max(levels.values()), too_far, run.host, warm_up), since
+    return shared.step_size(words, worst, too_far, run.host, warm_up), since
 
 
 @rule(Kind.OUTLOOK, "warm_up")

@@ -32,6 +32,11 @@ class Checkpoint:
     def of_trl(self) -> bool:
         return (self.path / "trainer_state.json").is_file()
 
+    @property
+    def is_emptied(self) -> bool:
+        """verl's rotation deletes the weights, and leaves the folder with the state of its data loader."""
+        return (self.path / "data.pt").is_file() and not self.of_verl
+
     def is_of(self, run: Run) -> bool:
         """False if GradLoc's state in it shows that another run saved it, or an attempt that was abandoned."""
         for folder in (self.path, self.path / "actor") if run.health else ():
@@ -50,13 +55,14 @@ class WayBack:
 
     checkpoint: Checkpoint | None
     advice: Advice
+    threat: str = ""  # a sentence, if the host's rotation will delete that checkpoint while the run goes on
 
 
 def checkpoints_in(*folders: Path) -> list[Checkpoint]:
     """The earliest first."""
     paths = [path for folder in folders for path in folder.glob("[gc]*[-_][0-9]*") if path.is_dir()]
     found = [Checkpoint(int(match[1]), path) for path in paths if (match := _NAME.fullmatch(path.name))]
-    return sorted(found, key=lambda checkpoint: checkpoint.step)
+    return sorted((each for each in found if not each.is_emptied), key=lambda checkpoint: checkpoint.step)
 
 
 def checkpoint_at(path: Path) -> Checkpoint | None:
@@ -74,13 +80,21 @@ def way_back(run: Run) -> WayBack:
     found = next(filter(None, (checkpoints_in(*folders) for folders in _places(run))), [])
     saved = [checkpoint for checkpoint in found if checkpoint.is_of(run)]
     if earlier := [checkpoint for checkpoint in saved if checkpoint.step <= good]:
-        return WayBack(earlier[-1], _resume_from(earlier[-1]))
+        return WayBack(earlier[-1], _resume_from(earlier[-1]), _threat(run, saved[len(earlier) - 1 :]))
     if saved:
         return WayBack(None, _start_again(saved[0]))
     none = f"No checkpoint (global_step_N or checkpoint-N) lies beside the {'records' if run.watched else 'log'}."
     if found:
         none = f"Every checkpoint in {found[0].path.parent} was saved by another run, or by an abandoned attempt."
     return WayBack(None, Advice(none if found or conclusion.last_good_step is not None else None))
+
+
+def _threat(run: Run, saved: list[Checkpoint]) -> str:
+    found = run.diagnosis
+    if found.over or (rotation := found.host.rotation()) is None:
+        return ""
+    resumed = any(each.kind == "resume" and each.step > saved[0].step for each in found.events)
+    return rotation.threat([each.step for each in saved], before_resume=resumed)
 
 
 def _places(run: Run) -> Iterator[list[Path]]:

@@ -4,7 +4,7 @@ import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from statistics import fmean, median
 
 from gradloc._tools.report import glossary, words
@@ -14,13 +14,14 @@ from gradloc._tools.report.run import Run
 _OF_TRAINING = {
     *("reward", "reward_std", "validation", "entropy", "entropy_coefficient", "length", "truncated_share", "kl"),
     *("equal_reward_share", "advantage_size", "nonfinite_old_log_probs", "grad_norm", "ratio_std", "policy_shift"),
-    "pass_gap",
+    *("pass_gap", "gap", "gap_kl", "probability_gap", "importance_weight", "update_kl", "estimated_kl", "clip_share"),
 }
-_OF_HEALTH = "gradloc/health/"
+_OF_HEALTH = ("gradloc/health/", "reward_part/", "source_reward/")
 _ROUNDING, _NEGLIGIBLE = 1e-4, 1e-5  # Smaller differences, relative and absolute, are those of arithmetic.
 # Two curves have parted once one stays on the same side of the other for this many steps, by more than this part of
 # the larger, and by more than this many of the changes that they made from step to step until then.
 _STAYS, _GAP, _CHANGES = 5, 0.25, 3
+_FOR_LONG = 15  # So many steps on one side are no chance, however noisy the curves are
 _HISTORY = 20
 _MOST_NAMED = 3
 
@@ -137,9 +138,21 @@ def _beyond_noise(pair: _Pair) -> _Difference | None:
         if streak >= _STAYS:
             start = end - _STAYS
             gap = min(abs(xs[index] - ys[index]) for index in range(start, end))
-            if gap > _CHANGES * max(_change(xs, start), _change(ys, start)):
+            if streak >= _FOR_LONG or gap > _CHANGES * max(_change(xs, start), _change(ys, start)):
+                start = _began(xs[:end], ys[:end])
                 return _Difference(steps[start], metric, (xs[start], ys[start]))
     return broken
+
+
+def _began(xs: list[float], ys: list[float]) -> int:
+    """Where the gap at their end began. Noise can hide it for long, so this looks back from where it became sure.
+
+    It is the start of the stretch that most exceeds half of that gap, as a part of the larger value.
+    """
+    gaps = [(x - y) / max(abs(x), abs(y), _NEGLIGIBLE) for x, y in zip(xs, ys, strict=True)]
+    level = median(gaps[-_STAYS:])
+    sums = list(accumulate(gap / level - 1 / 2 for gap in reversed(gaps)))
+    return len(gaps) - 1 - sums.index(max(sums))
 
 
 def _change(values: list[float], start: int) -> float:

@@ -5,18 +5,24 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from gradloc._record import Conclusion
+from gradloc._diagnose.judgement import ALARMS
+from gradloc._record import STATE_CODES, Conclusion
 from gradloc._runlog.errors import Unusable
 from gradloc._storage import encode
 from gradloc._tools.report import command, responses, words
 from gradloc._tools.report.checkpoints import way_back
 from gradloc._tools.report.run import Run
 
+_LISTS = ("symptoms", "causes", "events", "history", "not_checked")
+_IN_THAT_STATE = 1
+
 
 @command.reporting_errors
 def main(argv: Sequence[str]) -> int:
     parser = command.parser_for("explain", "Say how a run stands, what happened, why, and what to change.")
     parser.add_argument("--json", action="store_true", help="print the conclusion as one JSON object, for scripts")
+    fail_on = f"exit with status {_IN_THAT_STATE} if the run is in this state, or in a worse one"
+    parser.add_argument("--fail-on", choices=ALARMS, help=fail_on)
     arguments = parser.parse_args(argv)
     runs = command.read_runs(arguments.path, arguments)
     if not runs[0].steps and not runs[0].spikes:
@@ -29,7 +35,8 @@ def main(argv: Sequence[str]) -> int:
 
         print_runs(runs)
     command.name_skipped(runs)
-    return 0
+    state = runs[0].diagnosis.conclusion.state
+    return _IN_THAT_STATE if arguments.fail_on and STATE_CODES[state] >= STATE_CODES[arguments.fail_on] else 0
 
 
 def conclusion_of(run: Run) -> Conclusion:
@@ -43,12 +50,13 @@ def _quotes(run: Run) -> dict[str, Any] | None:
 
 
 def _as_json(run: Run) -> dict[str, Any]:
-    found = asdict(run.diagnosis)
-    del found["ending"]  # The explanation has it.
+    found = run.diagnosis
     return {
-        **found.pop("conclusion"),
+        **asdict(found.conclusion),
         "resume": asdict(way_back(run).advice),
-        **found,
+        **{name: [asdict(each) for each in getattr(found, name)] for name in _LISTS},
+        "last_step": found.last_step,
+        "would_stop_at": found.would_stop_at,
         "responses": _quotes(run),
         "run": run.name,
         "files": [str(file) for file in run.log.files],

@@ -1,6 +1,5 @@
 """Plain names for what GradLoc measures, and what each term means."""
 
-from collections.abc import Iterable
 from functools import cache
 
 from gradloc._runlog import metrics
@@ -68,6 +67,8 @@ MEANINGS = {
 }
 """For a metric of the table in `_runlog.metrics`, which has its name: how GradLoc measures it, and what to expect."""
 METRICS = {
+    "move": ("KL divergence of one batch's updates", "how far they moved the policy, in nats a token"),
+    "state": ("State", "-1 is too early, 0 healthy, 1 flat, 2 at risk and 3 failed"),
     "discrepancy/rare_std": ("Trainer against rollout: spread on rare tokens", f"the standard deviation of {_RATIO}"),
     "discrepancy/rare_mean": ("Trainer against rollout: mean on rare tokens", f"the mean of {_RATIO}; 1 is right"),
     "discrepancy/covariance": ("Trainer against rollout: bias", "how far their disagreement follows the advantage"),
@@ -112,41 +113,6 @@ flatters the update. In a large batch, metrics by prompt use a sample of some do
 """
 _ROWS = {"held_out": "rows not yet trained on", "in_sample": "rows just trained on"}
 
-EVIDENCE = {
-    "step_size": ("policy_shift", "estimated_kl", "update_kl"),
-    "length_limit": ("truncated_share", "carrying_share"),
-    "masked_responses": ("masked_share",),
-    "vanished_importance_weights": ("importance_weight",),
-    "reference_mismatch": ("reference_gap",),
-    "loss_mismatch": ("opposed_share", "no_gradient_share"),
-    "lost_micro_batches": ("cleared_share", "no_backward_share"),
-    "gradient_not_cleared": ("carried_over_share",),
-    "weights_unchanged": ("moved_share", "left_out_share"),
-    "weights_reset": ("checksum",),
-    "update_rounded_away": ("moved_share", "survives_rounding"),
-    "no_signal": ("equal_reward_share",),
-    "advantage_mismatch": ("advantage_agreement",),
-    "same_response": ("same_response_share",),
-    "random_reward": ("reward_noise_share",),
-    "temperature_mismatch": ("gap_bend",),
-    "truncated_sampling": ("missing_mass", "gap_one_sided"),
-    "sampling_penalty": ("gap_with_repeats",),
-    "prompt_mismatch": ("rows_apart_share", "gap_at_first_token"),
-    "unloaded_engine": ("engine_flatness",),
-    "engine_changed": ("gap",),
-    "misaligned_log_probs": ("gap_when_shifted",),
-    "stale_rollout": ("gap",),
-    "engine_mismatch": ("gap", "gap_kl", "probability_gap"),
-    "routing_mismatch": ("differing_routes",),
-    "unsampled_tokens": ("unsampled_share",),
-    "pass_mismatch": ("pass_gap",),
-    "padding": ("padding_signal",),
-    "one_rank": ("loudest_rank_gain",),
-    "entropy_bonus": ("entropy_coefficient",),
-    "nonfinite": ("gradloc/nonfinite",),
-}
-"""For a run's cause, the metrics in which it shows, the best first."""
-
 FACETS = {
     "term": ("Loss term", "the part of the loss that the gradient comes from"),
     "advantage_sign": ("Advantage", "whether the response is pushed up or down"),
@@ -166,7 +132,8 @@ VERDICTS = {
     "sequence": "whole responses hold the spike",
     "input": "the gradient explodes on its way back, at an input token",
     "diffuse": "the spike is spread over the batch",
-    "unattributed": "the search did not run, or gave no answer",
+    "unattributed": "the search gave no answer",
+    "not_searched": "there was no time, disk space or memory for a search",
 }
 FACTORS = {
     "advantage": "how much better the response scored than its group",
@@ -202,12 +169,6 @@ TABLES = {
     "profiles": "each share of each profile",
     "metrics": "each logged step",
 }
-
-
-def panels(of_symptoms: Iterable[str]) -> list[str]:
-    """The metrics to draw one above the other, as far as a run has them. The norm, with the spikes, comes last."""
-    above = dict.fromkeys(("reward", "validation", *MAIN_METRICS, *of_symptoms))
-    return [*(key for key in above if key and key != NORM), NORM]
 
 
 def series(row: Row) -> dict[str, float]:

@@ -1,14 +1,17 @@
 """What is said of a run as a whole, beside its conclusion. The terminal and the page say the same."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+import math
+from collections import defaultdict, deque
+from dataclasses import dataclass, replace
 
+from gradloc._diagnose.cause import NO_REASON_FOR_SPIKES
 from gradloc._record import Conclusion
 from gradloc._tools.report import words
-from gradloc._tools.report.run import Run
+from gradloc._tools.report.run import Run, Spike
 
 _MOST_ROLLBACKS = _MOST_FILES = 3
 _MOST_TURNS = 6
+_LAST_REWARDS = 5
 _LONGEST_LIST = 4  # of checks, of what they need, or of unknown columns with one prefix. A longer one is folded.
 
 
@@ -44,6 +47,57 @@ def story(run: Run) -> Story:
     for event in events:
         rest = " ".join(part.strip() for part in rest.split(event)).strip()
     return Story("", events, rest or "The log does not show it.")
+
+
+def largest_spike(run: Run) -> Spike | None:
+    """By how far it was over its threshold. One that was not finite is the largest."""
+
+    def excess(spike: Spike) -> float:
+        norm = spike.record.grad_norm
+        return words.over(norm, spike.record.norm_threshold) or 0 if math.isfinite(norm) else math.inf
+
+    return max(run.alarms, key=excess, default=None)
+
+
+def about_spike(spike: Spike) -> str:
+    record = spike.record
+    size = f"had a norm of {words.number(record.grad_norm)}"
+    if math.isfinite(excess := words.over(record.grad_norm, record.norm_threshold) or math.nan):
+        size = f"was {words.number(excess)} times its threshold"
+    return f"The largest spike, at step {record.global_step}, {size}. {words.outcome(record)}".strip()
+
+
+def headline(run: Run) -> str:
+    """A run can be sound as a whole, and still have had a spike."""
+    conclusion, spikes = run.diagnosis.conclusion, len(run.alarms) + len(run.unrecorded)
+    return words.state(conclusion) + f", but it had {words.count(spikes, 'spike')}" * bool(
+        spikes and not conclusion.cause
+    )
+
+
+def how_it_ended(run: Run) -> str:
+    """To follow the run's name."""
+    conclusion = run.diagnosis.conclusion
+    if not run.steps:
+        return "has no logged step."
+    rewards = deque((row.values["reward"] for row in run.log.rows if "reward" in row.values), maxlen=_LAST_REWARDS)
+    reward = f" Its last rewards average {words.number(sum(rewards) / len(rewards))}." if rewards else ""
+    state = conclusion.state.replace("_", " ") + (f" ({conclusion.cause})" if conclusion.cause else "")
+    return f"ends at step {run.steps[-1]:,} as {state}.{reward}"
+
+
+def with_known_cause(run: Run, spike: Spike) -> Spike:
+    """A spike that was not searched gets the advice for what was wrong with the whole run at its step."""
+    record, found = spike.record, run.diagnosis
+    if spike.abandoned or words.cause(record) != words.NOT_SEARCHED:
+        return spike
+    then = [told for turn, told in zip(found.history, found.told, strict=True) if turn.step <= record.global_step]
+    for each in (found.conclusion, *then[-1:]):
+        if each.cause and each.cause not in NO_REASON_FOR_SPIKES and (each.since_step or 0) <= record.global_step:
+            likely = f"The whole run has the cause {each.cause}, which is the likely reason, so the advice is for that."
+            explanation = f"{record.explanation or ''} {likely}".strip()
+            return replace(spike, record=replace(record, explanation=explanation, advice=each.advice))
+    return spike
 
 
 def last_good_step(conclusion: Conclusion) -> str:

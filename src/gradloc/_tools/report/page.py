@@ -18,7 +18,19 @@ from markupsafe import Markup
 from gradloc._record import Conclusion
 from gradloc._runlog.errors import Unusable
 from gradloc._text import printable
-from gradloc._tools.report import command, compare, glossary, overview, patterns, payload, profiles, timeline, words
+from gradloc._tools.report import (
+    command,
+    compare,
+    curves,
+    glossary,
+    overview,
+    patterns,
+    payload,
+    profiles,
+    timeline,
+    turns,
+    words,
+)
 from gradloc._tools.report.checkpoints import way_back
 from gradloc._tools.report.detail import Allowance, detail, linked_places
 from gradloc._tools.report.load import DUMP_FOLDER
@@ -29,7 +41,7 @@ _DESCRIPTION = (
     "Write how a run went to one HTML page that works offline. Link to a spike with FILE#step=12, and move between "
     "spikes with j and k. For a long run, the page shortens each spike and thins the curves, and says so."
 )
-_SCRIPTS = ("shared.js", "charts.js", "profile.js", "spike.js", "list.js", "page.js")
+_SCRIPTS = ("shared.js", "charts.js", "profile.js", "responses.js", "spike.js", "list.js", "page.js")
 _WORST_FIRST = ("failed", "at_risk", "flat", "healthy", "too_early")
 _MOST_RUNS = 6  # of one folder; each has a colour
 _SPIKES_IN_A_PACK = 50
@@ -74,12 +86,14 @@ def main(argv: Sequence[str]) -> int:
         raise Unusable(f"Cannot write {output}: {error.strerror}. Give --output a file in a writable folder.") from None
     command.name_skipped(runs)
     for each in subjects:
-        state = "" if each.run.is_empty else f"{words.state(each.conclusion)}. "
+        state = "" if each.run.is_empty else f"{overview.headline(each.run)}. "
         print(printable(f"{each.name}: " * bool(partings) + state + words.summary(each.run)))
         for note in () if each.run.is_empty else each.run.log.notes:
             print(printable(note))
     for other, parting in partings:
         print(printable(f"{subjects[0].name} against {other.name}: {' '.join(parting.sentences)}"))
+    for each in subjects if partings else ():
+        print(printable(f"{each.name} {overview.how_it_ended(each.run)}"))
     print(printable(f"Report: {output}"))
     return command.BAD_INPUT if runs[0].skipped and runs[0].is_empty else 0
 
@@ -110,6 +124,7 @@ def _render(subjects: Sequence[Subject], partings: Sequence[tuple[Subject, compa
         lstrip_blocks=True,
     )
     environment.globals.update(words=words, patterns=patterns, glossary=glossary, overview=overview, way_back=way_back)
+    environment.globals.update(curves=curves, turns=turns)
     environment.filters["quoted"] = lambda path: shlex.quote(str(path))
     own = resources.files(__package__) / "templates"
     # Only plotly's script is needed. Its Python side, which would load numpy, is not.
@@ -124,14 +139,15 @@ def _render(subjects: Sequence[Subject], partings: Sequence[tuple[Subject, compa
     drawn = {key for each in timelines for key in each["metrics"]}
     if run.listed or any(each["norm"]["x"] for each in timelines):
         drawn.add(glossary.NORM)
-    of_symptoms = (symptom["metric"] for each in timelines for symptom in each["symptoms"])
-    panels = [key for key in glossary.panels(of_symptoms) if key in drawn]
+    panels = curves.panels((each.run for each in subjects), drawn)
+    responses, kept = payload.kept_responses(run)
     data: dict[str, Any] = {
         "runs": timelines,
         "main": next(index for index, each in enumerate(subjects) if each is main),
         "partings": [parting.step for _, parting in partings if parting.step is not None],
         "panels": [[key, timeline.label(glossary.metric(key)[0]).replace("<br>", " ")] for key in panels],
-        "metrics": timeline.metric_names(drawn - {*panels}, main.conclusion.cause),
+        "metrics": curves.metric_names(drawn, main.conclusion.cause, panels),
+        "responses": responses,
         "loggedAs": {key: glossary.own_key(key) for key in drawn} if run.health else {},
         "marks": timeline.spike_marks(run),
         "spikes": payload.entries(run),
@@ -140,7 +156,7 @@ def _render(subjects: Sequence[Subject], partings: Sequence[tuple[Subject, compa
         "facets": glossary.FACETS,
         "packSize": _SPIKES_IN_A_PACK,
     }
-    packs = {"plotly": payload.pack_bytes(plotly.encode()), "run": payload.pack(data)}
+    packs = {"plotly": payload.pack_bytes(plotly.encode()), "run": payload.pack(data), "responses": payload.pack(kept)}
     packs |= {f"spikes-{index}": pack for index, pack in enumerate(_spike_packs(environment, run, recurring, usual))}
     room = _MOST_BYTES - sum(map(len, (*scripts, *packs.values())))
     return environment.get_template("page.html").render(
@@ -150,10 +166,11 @@ def _render(subjects: Sequence[Subject], partings: Sequence[tuple[Subject, compa
         partings=partings,
         data=data,
         unlisted=sum(len(every[title]) - len(entries) for title, entries in recurring.items()),
-        verdicts=_tally(run, [[spike.record.verdict] for spike in run.listed]),
+        verdicts=_tally(run, [[words.verdict_name(spike.record)] for spike in run.listed]),
         causes=_tally(run, [patterns.causes(spike.record) for spike in run.listed]),
         packs={name: Markup(pack) for name, pack in packs.items()},
-        downloads=payload.downloads(run, max(room, _LEAST_FOR_DOWNLOADS)),
+        downloads=[payload.downloads(each.run, max(room // len(subjects), _LEAST_FOR_DOWNLOADS)) for each in subjects],
+        logged=[{glossary.NORM, *each["metrics"]} & drawn for each in timelines],
         style=Markup((own / "page.css").read_text(encoding="utf-8")),
         scripts=map(Markup, scripts),
         hashes=Markup(" ".join(map(_hash, (plotly, *scripts)))),
@@ -171,6 +188,7 @@ def _spike_packs(
     for start in range(0, len(run.listed), _SPIKES_IN_A_PACK):
         views = []
         for index, spike in enumerate(run.listed[start : start + _SPIKES_IN_A_PACK], start):
+            spike = overview.with_known_cause(run, spike)
             shown = detail(spike, allowance, linked[index], usual)
             views.append(shown.data | {"html": template.render(spike=spike, detail=shown, allowance=allowance)})
         yield payload.pack(views)

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any
 
 from gradloc._record import Blamed, Factor, Record, Token
 from gradloc._tools.report import words
 from gradloc._tools.report.run import Spike
+
+_ORIGIN = "first_bad_layer"
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ def identity(item: Blamed) -> dict[str, Any]:
 
 def causes(record: Record) -> list[str]:
     """Those of the spike and of all that it blames, and what kept the search from finding one."""
-    named = (record.cause, words.why(record), *(item.cause for item in record.blamed))
+    named = (words.cause(record), words.why(record), *(item.cause for item in record.blamed))
     return [name for name in dict.fromkeys(named) if name and name != words.UNDEFINED]
 
 
@@ -113,9 +115,18 @@ def _samples(record: Record) -> _Things:
 
 
 def _layers(record: Record) -> _Things:
-    # A NaN spreads to every layer below its origin, so such a profile singles out none.
     if math.isfinite(record.grad_norm):
         yield from ((layer.name, layer.name, 0) for layer in layers_by_growth(record)[:1])
+        return
+    named = [(str(name), at) for at, item in enumerate(record.blamed) if (name := (item.evidence or {}).get(_ORIGIN))]
+    yield from ((name, name, place) for name, place in named)
+    if not named and record.layers:
+        # A NaN in the backward pass spreads to every layer below its origin, and to none above.
+        bad = [not math.isfinite(norm or 0) for norm in record.layers.spike]
+        origins = [
+            name for name, (here, above) in zip(record.layers.names, pairwise(bad), strict=False) if here > above
+        ]
+        yield from ((name, name, 0) for name in origins[-1:])
 
 
 def _ranks(record: Record) -> _Things:

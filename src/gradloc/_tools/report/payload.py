@@ -4,6 +4,7 @@ import base64
 import gzip
 import io
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,12 +13,13 @@ from typing import Any
 
 import msgspec
 
-from gradloc._record import Conclusion, OfOneStep
-from gradloc._tools.report import glossary, patterns, profiles, tables, words
+from gradloc._record import Conclusion, KeptResponse, OfOneStep
+from gradloc._tools.report import glossary, patterns, profiles, responses, tables, words
 from gradloc._tools.report.run import Run
 from gradloc._tools.report.timeline import finite, label
 
 _MOST_PROFILES, _MOST_LABELS = 200, 8
+_MOST_CHARACTERS = 3_000_000  # of kept responses, with their prompts
 _MOST_CELLS = 300_000  # in the table of metrics. So many add 3 MB to the page, and half a second to writing it.
 
 
@@ -68,10 +70,11 @@ def entries(run: Run) -> list[dict[str, Any]]:
             {
                 "address": dict(zip(("step", "epoch", "mini", "repeat"), numbers, strict=True)),
                 "norm": words.number(record.grad_norm),
-                "verdict": words.safe(record.verdict),
+                "verdict": words.safe(words.verdict_name(record)),
                 "causes": [words.safe(cause) for cause in patterns.causes(record)],
                 "why": words.safe(words.why(record)),
                 "blamed": words.safe(words.blamed(record)),
+                "items": len(record.blamed),
                 "abandoned": spike.abandoned,
             }
         )
@@ -126,6 +129,38 @@ def run_profiles(run: Run, conclusion: Conclusion, usual: profiles.Usual) -> dic
         "facet": words.safe(next(iter(profiles.standing_out(steady or arranged, 1)), "")),
         "labels": {bar[0]: label(bar[0]) for each in shown for bars in each["facets"].values() for bar in bars},
     }
+
+
+def kept_responses(run: Run) -> tuple[dict[str, Any], dict[int, list[dict[str, Any]]]]:
+    """Which steps' responses the page has, and those by step. The quoted ones and those near an onset come first."""
+    quotes, every = responses.quotes(run), sorted(run.responses)
+    quoted = [quotes.before, quotes.after] if quotes else []
+    opening = [each and each.step for each in quoted] or [every[0] if every[1:] else None, every[-1] if every else None]
+    onsets = [run.diagnosis.conclusion.since_step or 0, *(each.since_step for each in run.diagnosis.symptoms)]
+    near = [step for onset in onsets for step in every[max(bisect_left(every, onset) - 2, 0) :][:4]]
+    spread = [step for shift in reversed(range(len(every).bit_length())) for step in every[:: 1 << shift]]
+    kept, room, left_out = dict[int, list[dict[str, Any]]](), _MOST_CHARACTERS, 0
+    for step in dict.fromkeys(each for each in (*opening, *near, *spread) if each is not None):
+        if room <= 0:
+            left_out += 1
+        elif found := responses.kept_at(run, step):
+            chosen = {id(one): each.chosen for each in quoted if each for one in found if one == each.kept}
+            cards = [_card(each, chosen.get(id(each), "")) for each in found]
+            kept[step] = sorted(cards, key=lambda card: not card["chosen"])
+            room -= sum(len(card["prompt"]) + len(card["response"]) for card in cards)
+    return {
+        "steps": sorted(kept),
+        "opening": [each if each in kept else None for each in opening],
+        "leftOut": left_out,
+    }, kept
+
+
+def _card(kept: KeptResponse, chosen: str) -> dict[str, Any]:
+    reward = responses.reward(kept)
+    facts = words.count(kept.response.length, "token"), reward and f"reward {reward}", words.sample(kept), chosen
+    texts = {name: responses.excerpt(getattr(kept, name), whole=True) for name in ("prompt", "response")}
+    lines = {name: "\n".join(map(words.safe, text.split("\n"))) for name, text in texts.items()}
+    return lines | {"title": words.safe(" · ".join(filter(None, facts))), "chosen": bool(chosen)}
 
 
 def downloads(run: Run, room: int) -> Sequence[Download]:

@@ -7,6 +7,7 @@ from gradloc._record import KeptResponse, KeptStep, KeptText
 from gradloc._runlog.errors import Unusable
 from gradloc._runlog.stored import decode, read
 from gradloc._tools.report.run import Run
+from gradloc._tools.report.words import number
 
 _STEPS = 3  # kept steps on each side of an onset, among whose responses one is chosen
 _LONGEST_EXCERPT = 400  # characters
@@ -117,6 +118,12 @@ def _quote(run: Run, steps: Iterable[int], choice: _Choice) -> Quote | None:
         words, choose = _TYPICAL
     step, kept = choose(found)
     return Quote(step, f"{words} among {len(found)} kept", kept)
+
+
+def reward(kept: KeptResponse) -> str:
+    """With its parts. It is empty if neither is known."""
+    parts = ", ".join(f"{name} {number(value)}" for name, value in kept.reward_parts.items())
+    return "" if kept.reward is None and not parts else number(kept.reward) + (parts and f" ({parts})")
 
 
 def excerpt(kept: KeptText, *, whole: bool = False) -> str:

@@ -9,7 +9,7 @@ from functools import partial
 from rich.console import Console
 
 from gradloc._runlog.errors import Unusable
-from gradloc._tools.report import command, glossary, profiles, responses, terminal, words
+from gradloc._tools.report import command, glossary, overview, profiles, responses, terminal, words
 from gradloc._tools.report.run import Run
 from gradloc._tools.report.terminal_conclusion import print_runs
 from gradloc._tools.report.terminal_run import print_run
@@ -68,7 +68,7 @@ def _print_step(run: Run, arguments: Namespace) -> bool:
             terminal.print_response(console, f"Rank {each.rank}, row {each.row}", each, whole=arguments.all)
         if any(each.response.text is None for each in kept):
             console.print(terminal.plain(responses.NO_TOKENIZER, "dim"))
-    spikes = [spike for spike in run.spikes if step in (None, spike.record.global_step)]
+    spikes = [overview.with_known_cause(run, spike) for spike in run.spikes if step in (None, spike.record.global_step)]
     if not spikes and not any(step in (None, each.record.global_step) for each in run.profiles):
         return False
     usual = profiles.usual(run, run.diagnosis.conclusion)

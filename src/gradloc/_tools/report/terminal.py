@@ -73,8 +73,7 @@ def print_advice(console: Console, advice: Advice, title: str) -> None:
 
 
 def print_response(console: Console, title: str, kept: KeptResponse, *, whole: bool) -> None:
-    parts = ", ".join(f"{name} {words.number(value)}" for name, value in kept.reward_parts.items())
-    reward = "" if kept.reward is None and not parts else words.number(kept.reward) + (parts and f" ({parts})")
+    reward = responses.reward(kept)
     prompt, response = (responses.excerpt(each, whole=whole) for each in (kept.prompt, kept.response))
     console.print(plain(f"{title} ({words.count(kept.response.length, 'token')})"))
     console.print(Padding.indent(pairs([("Prompt", prompt), ("Response", response), ("Reward", reward)]), 4))

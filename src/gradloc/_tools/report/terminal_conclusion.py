@@ -24,7 +24,7 @@ def print_runs(runs: Sequence[Run], details: Callable[[Console, Run], None] | No
         if run.shares_path:
             console.print(plain(""))
             console.rule(plain(f"Run {run.name}", "bold"), align="left")
-        _print_conclusion(console, run)
+        print_conclusion(console, run)
         if details:
             details(console, run)
         _print_basis(console, run, whole=whole)
@@ -48,11 +48,13 @@ def _state(run: Run) -> str:
     return conclusion.state.replace("_", " ").capitalize() + since
 
 
-def _print_conclusion(console: Console, run: Run) -> None:
+def print_conclusion(console: Console, run: Run) -> None:
     conclusion, told = run.diagnosis.conclusion, overview.story(run)
     console.print(plain(_state(run), _STYLES.get(conclusion.state, "bold")))
     if told.lead:
         console.print(plain(told.lead))
+    if not conclusion.cause and (spike := overview.largest_spike(run)):
+        console.print(plain(overview.about_spike(spike), "yellow"))
     if told.events:
         _section(console, "What happened", terminal.bullets(told.events))
     if told.cause:
@@ -66,11 +68,14 @@ def _print_conclusion(console: Console, run: Run) -> None:
     if conclusion.advice.text or conclusion.advice.overrides:
         _section(console, "What to do", plain(conclusion.advice.text or ""))
         _print_overrides(console, conclusion.advice)
-    resume = way_back(run).advice
+    back = way_back(run)
+    resume = back.advice
     if conclusion.cause and (said := " ".join(filter(None, (overview.last_good_step(conclusion), resume.text)))):
         _section(console, "Where to go back to")
         console.print(plain(said), soft_wrap=True)  # with no hard line breaks, which would cut the path
         _print_overrides(console, resume)
+        if back.threat:
+            console.print(plain(""), plain(back.threat, "yellow"), sep="\n")
 
 
 def _section(console: Console, title: str, *body: RenderableType) -> None:

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gradloc._tools.report import glossary, overview, patterns, profiles, terminal, words
+from gradloc._tools.report import curves, glossary, overview, patterns, profiles, terminal, turns, words
 from gradloc._tools.report.run import Run, Spike
 from gradloc._tools.report.terminal import plain
 
@@ -24,17 +24,17 @@ _CURVE_WIDTH = 36
 def print_run(console: Console, run: Run, *, whole: bool) -> None:
     """The curves, and with GradLoc in the run the warnings, the profile and the spikes. `whole` folds nothing."""
     conclusion = run.diagnosis.conclusion
-    if len(run.steps) > 1 and (curves := _curves(console, run)).rows:
-        terminal.section(console, f"The run, in {words.steps(run.steps[0], run.steps[-1])}", curves)
+    if len(run.steps) > 1 and (drawn := curve_table(console, run)).rows:
+        terminal.section(console, f"The run, in {words.steps(run.steps[0], run.steps[-1])}", drawn)
+    if notices := turns.notices(run):
+        rows = ((f"step {each.step}", _notice(each)) for each in notices)
+        terminal.section(console, "Warnings" if run.health else "How the conclusion changed", terminal.pairs(rows))
     if not run.watched:
         return
     console.print()
     console.print(plain(words.summary(run), "bold"), soft_wrap=True)
     for remark in overview.remarks(run):
         console.print(plain(remark))
-    if run.warnings:
-        rows = ((f"step {each.steps[0]}", f"{each.first} {each.again}".strip()) for each in run.warnings)
-        terminal.section(console, "Warnings", terminal.pairs(rows))
     if steps := profiles.series(run):
         chosen = steps[profiles.most_telling(steps, conclusion)]
         if chosen.profile:
@@ -48,6 +48,15 @@ def print_run(console: Console, run: Run, *, whole: bool) -> None:
     ]
     if recurring:
         terminal.section(console, "What recurs (in how many spikes)", terminal.pairs(recurring))
+
+
+def _notice(notice: turns.Notice) -> Text:
+    text = Text(" ").join([plain(f"{notice.name}:", "bold")] * bool(notice.name) + [plain(notice.text)])
+    return (
+        Text("\n").join([text, plain(notice.standing, "green" if notice.stands else "dim")])
+        if notice.standing
+        else text
+    )
 
 
 def spike_table(spikes: Sequence[Spike | None]) -> Table:
@@ -73,7 +82,7 @@ def spike_table(spikes: Sequence[Spike | None]) -> Table:
             step,
             plain(words.number(record.grad_norm)),
             plain(words.number(record.norm_threshold)),
-            plain(record.verdict),
+            plain(words.verdict_name(record)),
             plain(words.why(record)),
             Text.assemble(plain(words.blamed(record), "red"), plain("".join(f" ({r})" for r in remarks), "dim")),
         )
@@ -86,7 +95,7 @@ def _print_spikes(console: Console, spikes: list[Spike], *, whole: bool) -> None
     if not whole and len(spikes) > _MOST_SPIKES:
         kinds = defaultdict(list)
         for record in (spike.record for spike in spikes if not spike.abandoned):
-            kinds[record.verdict, words.why(record)].append(record.global_step)
+            kinds[words.verdict_name(record), words.why(record)].append(record.global_step)
         table = terminal.table(">Spikes", "Verdict", "Cause", "When")
         for kind, steps in kinds.items():
             table.add_row(*map(plain, (f"{len(steps):,}", *kind, words.steps(steps[0], steps[-1]))))
@@ -100,23 +109,23 @@ def _print_spikes(console: Console, spikes: list[Spike], *, whole: bool) -> None
     console.print(terminal.pairs((term, plain(meaning, "dim")) for term, meaning in legend))
 
 
-def _curves(console: Console, run: Run) -> Table:
-    """A line for each main metric and each symptom's. A mark under it shows where a symptom began."""
+def curve_table(console: Console, run: Run) -> Table:
+    """A line for each metric that the page draws too. A mark under it shows where a symptom began."""
     symptoms, width = run.diagnosis.symptoms, min(len(run.steps), _CURVE_WIDTH)
-    points: dict[str, list[float | str]] = {key: [] for key in glossary.panels(each.metric for each in symptoms)}
+    points: dict[str, list[float | str]] = {}
     first, last = dict[str, float](), dict[str, float]()
-    for _, stretch in groupby(enumerate(run.log.rows), key=lambda pair: pair[0] * width // len(run.steps)):
+    stretches = groupby(enumerate(curves.rows(run)), key=lambda pair: pair[0] * width // len(run.steps))
+    for place, stretch in stretches:
         values = defaultdict(list)
         for _, row in stretch:
-            for key in points.keys() & row.values.keys():
-                values[key].append(row.values[key])
-        for key, curve in points.items():
-            curve.append(_point(values[key], peaks=key == glossary.NORM))
-            if values[key]:
-                first[key], last[key] = first.get(key, values[key][0]), values[key][-1]
+            for key, value in row.values.items():
+                values[key].append(value)
+        for key, own in values.items():
+            points.setdefault(key, [" "] * width)[place] = _point(own, peaks=key == glossary.NORM)
+            first[key], last[key] = first.get(key, own[0]), own[-1]
     table = terminal.table("", ">First", "", ">Last")
     table.columns[2].no_wrap = True
-    for key in (key for key in points if key in first):
+    for key in curves.panels([run], points):
         curve_text = plain("" if console.options.ascii_only else _sparkline(points[key]))
         for onset in (each.since_step for each in symptoms if each.metric == key):
             place = min(bisect_left(run.steps, onset) * width // len(run.steps), width - 1)
@@ -133,8 +142,8 @@ def _point(values: list[float], *, peaks: bool) -> float | str:
 
     A zero there reads 0, and anything that is not finite reads x.
     """
-    if not values or not all(map(math.isfinite, values)):
-        return "x" if values else " "
+    if not all(map(math.isfinite, values)):
+        return "x"
     if peaks:
         return math.log(max(values)) if max(values) > 0 else "0"
     return median_low(values)

@@ -36,7 +36,7 @@ def print_spikes(console: Console, spikes: Sequence[Spike], usual: Usual, extent
     """Of spikes with the same verdict and cause, the first few in full and the others in a table."""
     seen, folded, advised = Counter[tuple[str, str]](), [], list[Advice]()
     for spike in sorted(spikes, key=lambda spike: spike.abandoned):
-        kind = spike.record.verdict, words.why(spike.record)
+        kind = words.verdict_name(spike.record), words.why(spike.record)
         seen[kind] += 1
         if extent.whole or seen[kind] <= _SPIKES_OF_A_KIND:
             _print_spike(console, spike, usual, extent, advised)

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from gradloc._diagnose.wording import number
 from gradloc._record import Record
 from gradloc._runlog.log import Row
 from gradloc._runlog.merge import own_log
-from gradloc._tools.report import glossary, words
+from gradloc._tools.report import curves, glossary, turns, words
 from gradloc._tools.report.checkpoints import way_back
 from gradloc._tools.report.run import Run, Update
 
@@ -52,19 +53,19 @@ class _Series:
 def timeline(run: Run, name: str) -> dict[str, Any]:
     """Each metric, the norm and threshold of each optimizer step, and what is marked on them."""
     onset = run.diagnosis.conclusion.since_step
-    standing = _read_curves(run.log.rows, len(run.steps), onset)
+    standing = _read_curves(curves.rows(run), len(run.steps), onset)
     lost = [rollback.abandoned for rollback in run.rollbacks]
     undone = _read_curves((row for lines in lost for row in own_log(lines, run.named).rows), sum(map(len, lost)), None)
     limits = standing.pop(_EACH_LIMIT, _Series())
     for record in () if run.health else (spike.record for spike in run.alarms):
         limits.add(record.global_step, record.norm_threshold)
-    curves = {key: _curve(standing[key]) | {"abandoned": _curve(undone[key])} for key in {_EACH_NORM, *standing}}
+    drawn = {key: _curve(standing[key]) | {"abandoned": _curve(undone[key])} for key in {_EACH_NORM, *standing}}
     checkpoint = way_back(run).checkpoint
     return {
         "name": label(name),
-        "thinned": any(curve["thinned"] for curve in curves.values()),
-        "norm": curves.pop(_EACH_NORM),
-        "metrics": {words.safe(key): curves[key] for key in sorted(curves)},
+        "thinned": any(curve["thinned"] for curve in drawn.values()),
+        "norm": drawn.pop(_EACH_NORM),
+        "metrics": {words.safe(key): drawn[key] for key in sorted(drawn)},
         "threshold": _curve(limits),
         "onset": onset,
         "checkpoint": checkpoint.step if checkpoint else None,
@@ -73,7 +74,14 @@ def timeline(run: Run, name: str) -> dict[str, Any]:
             | {"name": label(f"{each.name} from step {each.since_step}")}
             for each in run.diagnosis.symptoms
         ],
-        "warnings": [{"x": each.steps[0], "text": label(f"Step {each.steps[0]}", each.first)} for each in run.warnings],
+        "levels": [
+            vars(each) | {"metric": words.safe(each.metric), "value": finite(each.value), "text": number(each.value)}
+            for each in curves.levels(run)
+        ],
+        "warnings": [
+            {"x": each.step, "text": label(f"Step {each.step}: {each.name}", each.text)}
+            for each in (turns.notices(run) if run.health else ())
+        ],
     }
 
 
@@ -98,19 +106,6 @@ def spike_marks(run: Run) -> dict[str, Any]:
     missing = missing[:: math.ceil(len(missing) / _MOST_POINTS) or 1]
     unrecorded = [{"x": round(x[each], 4), "y": finite(run.events.spikes[each])} for each in missing]
     return {"spikes": marks, "unrecorded": unrecorded}
-
-
-def metric_names(keys: Iterable[str], cause: str | None) -> dict[str, tuple[str, str]]:
-    """The plain name and meaning of each metric. The one that shows `cause` comes first."""
-    evidence = glossary.EVIDENCE.get(cause or "", ())
-    groups = ("update/", "health/", "discrepancy/", "pipeline/")
-
-    def place(key: str) -> tuple[list[bool], list[bool], str]:
-        short = glossary.own_key(key).removeprefix("gradloc/")
-        in_group = [not short.startswith(group) for group in groups]
-        return [key != each for each in evidence], in_group, glossary.metric(key)[0]
-
-    return {key: glossary.metric(key) for key in sorted(keys, key=place)}
 
 
 def layer_profile(record: Record, own: list[list[float | None] | None]) -> dict[str, Any] | None:
@@ -141,7 +136,7 @@ def finite(value: float | None, digits: int = 5) -> float | None:
 def _read_curves(rows: Iterable[Row], count: int, onset: int | None) -> defaultdict[str, _Series]:
     """Every curve, from `count` rows. Where the steps go back, the curves break."""
     found, last = defaultdict[str, _Series](_Series), -math.inf
-    for number, row in enumerate(rows, 1):
+    for place, row in enumerate(rows, 1):
         for series in found.values() if row.step <= last else ():
             series.add(last, math.nan)
         step = last = row.step
@@ -156,8 +151,8 @@ def _read_curves(rows: Iterable[Row], count: int, onset: int | None) -> defaultd
             found[_EACH_LIMIT].add(x, update.norm_threshold)
         if not updates:
             found[_EACH_NORM].add(step, row.values.get(glossary.NORM))
-        for series in found.values() if number % _ROWS_AT_ONCE == 0 or number == count else ():
-            series.thin(number / count, onset)
+        for series in found.values() if place % _ROWS_AT_ONCE == 0 or place == count else ():
+            series.thin(place / count, onset)
     return found
 
 
@@ -184,6 +179,6 @@ def _outline(series: _Series, stretch: Sequence[int], onset: int | None) -> Sequ
 
 
 def _hover(record: Record, abandoned: bool) -> str:
-    found = ": ".join(filter(None, (words.cause(record) or record.verdict, words.blamed(record))))
+    found = ": ".join(filter(None, (words.why(record), words.blamed(record))))
     norm = f"Gradient norm {words.number(record.grad_norm)}"
     return label(words.when(record), norm, found, *["Abandoned in a rollback"] * abandoned)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from gradloc._record import Advice, Blamed, Conclusion, Culprit, Input, Missing, OfOneStep, Record, Token
+from gradloc._record import Advice, Blamed, Conclusion, Culprit, Input, KeptResponse, Missing, OfOneStep, Record, Token
 from gradloc._runlog.attempts import ORDINARY
 from gradloc._storage import HEALTH_FILE
 from gradloc._text import printable
@@ -18,6 +18,8 @@ from gradloc._tools.report.load import RECORDS
 from gradloc._tools.report.run import Run
 
 UNDEFINED = "–"
+NOT_SEARCHED = "not_searched"
+"""Stands for the verdict and the cause of such a spike, wherever one is shown."""
 
 _REASONS = {
     "not_reproducible": "The spike did not come back when the step was replayed",
@@ -132,7 +134,7 @@ def place(item: Blamed) -> str:
     return ", ".join(parts)
 
 
-def sample(item: Blamed) -> str:
+def sample(item: Blamed | KeptResponse) -> str:
     return ", ".join(f"{key} {entry}" for key, entry in (item.sample or {}).items() if entry is not None)
 
 
@@ -158,7 +160,17 @@ def evidence(item: Blamed) -> str:
     return " · ".join(key if entry is True else f"{key}: {value(entry)}" for key, entry in known if entry is not None)
 
 
+def not_searched(record: Record) -> bool:
+    return record.reason in ("backed_off", "no_memory") and not record.blamed
+
+
+def verdict_name(record: Record) -> str:
+    return NOT_SEARCHED if not_searched(record) else record.verdict
+
+
 def cause(record: Record) -> str | None:
+    if not_searched(record) and record.cause in (None, "unknown"):
+        return NOT_SEARCHED
     return record.cause or next((item.cause for item in record.blamed), None)
 
 
@@ -201,12 +213,13 @@ def headline(record: Record) -> str:
 
 def verdict(record: Record) -> str:
     """With its meaning. An ordinary step has nothing to attribute."""
-    return "" if record.cause == ORDINARY else ": ".join(filter(None, (record.verdict, VERDICTS.get(record.verdict))))
+    name = verdict_name(record)
+    return "" if record.cause == ORDINARY else ": ".join(filter(None, (name, VERDICTS.get(name))))
 
 
 def legend(records: Iterable[Record]) -> list[tuple[str, str]]:
     """The verdicts in a table of these spikes, and what kept their searches from a cause, each with its meaning."""
-    terms = dict.fromkeys(term for record in records for term in (record.verdict, why(record)))
+    terms = dict.fromkeys(term for record in records for term in (verdict_name(record), why(record)))
     meanings = {name: text[0].lower() + text[1:] for name, text in _REASONS.items()} | VERDICTS
     return [(term, meanings[term]) for term in terms if term in meanings]
 

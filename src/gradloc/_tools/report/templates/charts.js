@@ -196,6 +196,18 @@ const charts = (() => {
     return { shapes, text: [...names, ...(own.length > MOST_NAMED ? ["…"] : [])].join(" · ") };
   }
 
+  // The numbers that the conclusion quotes of one metric, each as a level line over the steps that it stands for.
+  function levels(run, key, scale, yaxis) {
+    return run.runs.flatMap((each, index) => each.levels.filter(({ metric, value }) => metric === key && value !== null).map(({ value, text, first, last }) => {
+      const color = colour(run.runs.length > 1 ? `run${index % 6}` : "ink");
+      return {
+        name: "level", x: [first, (first + last) / 2, last], y: Array(3).fill(scale.place(value)), text: ["", text, ""], yaxis,
+        mode: "lines+text", textposition: "top center", textfont: { color }, line: { color, width: 1 },
+        cliponaxis: false, showlegend: false, hoverinfo: "skip",
+      };
+    }));
+  }
+
   // A curve that jumps by much of its range at every step hides its level, so its running mean is drawn over it.
   function runningMean({ x, y, thinned }) {
     const [low, high] = extent(known(y));
@@ -225,7 +237,7 @@ const charts = (() => {
         text: `<b>${name}</b>${marked.text && `   ${marked.text}`}`, xref: "paper", yref: "paper", x: 0, y: domain[1], xanchor: "left", yanchor: "bottom",
         showarrow: false, font: { color: colour("ink") },
       });
-      return own.traces;
+      return [...own.traces, ...levels(run, key, own.scale, `y${number}`)];
     });
     return draw(element, traces, layout);
   }
@@ -248,8 +260,10 @@ const charts = (() => {
   }
 
   function metric(element, run, key) {
-    const { scale, traces } = panel(run, (each) => each.metrics[key], scaleOf(key), "y");
-    return draw(element, traces, { xaxis: stepAxis(run), yaxis: scale.axis, shapes: landmarks(run) });
+    const { scale, traces } = panel(run, (each) => (key === NORM ? each.norm : each.metrics[key]), scaleOf(key), "y");
+    const xaxis = stepAxis(run);
+    const shapes = [...landmarks(run), ...symptoms(run, key, "y", xaxis.range[1]).shapes];
+    return draw(element, [...traces, ...levels(run, key, scale, "y")], { xaxis, yaxis: scale.axis, shapes });
   }
 
   // The shares of one facet's largest labels. A profile that does not list a label leaves a gap.

@@ -74,7 +74,14 @@ const spikeList = (() => {
     }
     fill(run);
     fill(run, shown.indexOf(opened));
-    for (const name of ["verdict", "cause"]) byId(name).value = state[name] ?? "";
+    for (const name of ["verdict", "cause"]) {
+      const others = select(run, { ...state, [name]: null }).shown.map((index) => run.spikes[index]).filter((spike) => !spike.abandoned);
+      for (const option of [...byId(name).options].slice(1)) {
+        const count = others.filter((spike) => (name === "cause" ? spike.causes : [spike.verdict]).includes(option.value)).length;
+        option.textContent = `${option.value} (${count.toLocaleString("en")})`;
+      }
+      byId(name).value = state[name] ?? "";
+    }
     const labels = entries.filter(({ kind }) => kind !== "cause").map(({ label }) => label);
     byId("filter").hidden = !FILTERS.some((name) => state[name]);
     byId("filter").textContent = `${shown.length.toLocaleString("en")} ${labels.length ? `with ${labels.join(", ")}` : "listed"} · show all`;
@@ -117,6 +124,12 @@ const spikeList = (() => {
   // `go` changes the address, and says whether to bring the spike into sight.
   function listen(run, go) {
     const open = (index, sight) => index !== undefined && go(address.ofSpike(run.spikes[index]), sight);
+    // The address need not name the open spike, and another filter would then open another.
+    const openSpike = () => {
+      const { opened, place } = select(run, address.read());
+      const { step, epoch, mini, repeat } = opened === undefined ? {} : address.ofSpike(run.spikes[opened]);
+      return opened === undefined ? {} : { step: String(step), epoch, mini, repeat, item: place || null };
+    };
     const move = (by, sight) => {
       const { shown, opened } = select(run, address.read());
       open(shown[Math.min(Math.max(shown.indexOf(opened) + by, 0), shown.length - 1)], sight);
@@ -149,11 +162,12 @@ const spikeList = (() => {
     for (const name of ["verdict", "cause"]) {
       byId(name).addEventListener("change", () => {
         const change = { [name]: byId(name).value };
-        const { opened } = select(run, { ...address.read(), ...change });
-        go({ ...(opened === undefined ? noSpike : address.ofSpike(run.spikes[opened])), ...change });
+        const { opened } = select(run, { ...address.read(), ...openSpike(), ...change });
+        const same = opened !== undefined && opened === select(run, address.read()).opened;
+        go({ ...(same ? openSpike() : opened === undefined ? noSpike : address.ofSpike(run.spikes[opened])), ...change });
       });
     }
-    byId("filter").addEventListener("click", () => go(noFilter));
+    byId("filter").addEventListener("click", () => go({ ...openSpike(), ...noFilter }));
     byId("spike").addEventListener("click", ({ target }) => {
       const place = target.closest(".choices button")?.dataset.place;
       if (place) go({ ...address.ofSpike(run.spikes[select(run, address.read()).opened]), item: place });
