@@ -10,6 +10,7 @@
 # make bench    measure passes, time, memory and answers       [PART=name]
 # make study    judge GradLoc on the saved logs of healthy and mistaken runs; PART=name trains them again
 # make study PART=moe   train a small mixture of experts on low-precision rollouts
+# make study PART=blame   train runs with planted bad data, and see whom `gradloc blame` names
 # make lint     run ruff, mypy, import-linter and shellcheck
 
 # The pins need Python 3.11 or 3.12.
@@ -136,6 +137,9 @@ bench: $(call ready,$(VENV))
 ifeq ($(PART),moe)
 study: $(call ready,$(VENV))
 	$(BIN)/python -m benchmarks.moe
+else ifeq ($(PART),blame)
+study: $(call ready,$(VENV))
+	$(BIN)/python -m benchmarks.blame
 else ifeq ($(PART),)
 study: $(call ready,$(VENV))
 	$(BIN)/python -m benchmarks.study.replay

@@ -5,7 +5,7 @@ from collections import Counter
 from statistics import fmean, stdev
 
 from benchmarks.markdown import table
-from benchmarks.study.measures import fall_step, final_reward
+from benchmarks.study.tables import fall_step, final_reward
 
 _LATE = 50
 

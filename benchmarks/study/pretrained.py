@@ -26,11 +26,11 @@ class Sums(Task):
     def longest(self, prompts):
         return torch.full((len(prompts),), self.width)
 
-    def reward(self, prompts, responses):
+    def reward(self, prompts, responses, off_by=0):
         def right(prompt, response):
             _, first, _, second, _ = self._tokenizer.decode(prompt).split()
             words = self._tokenizer.decode(response[response != PAD]).replace(".", " ").split()
-            return words[:1] == [str(int(first) + int(second))]
+            return words[:1] == [str(int(first) + int(second) + off_by)]
 
         return torch.tensor([float(right(*row)) for row in zip(prompts, responses, strict=True)])
 

@@ -18,6 +18,12 @@ class _Written(Task):
         rows = [[*self._teach(*each), END][: self.width] for each in zip(prompts.tolist(), draws, strict=True)]
         return torch.tensor([row + [PAD] * (self.width - len(row)) for row in rows])
 
+    def first_slip(self, prompts):
+        """The teacher's responses if it errs at its first chance, and then never again."""
+        draws = [(0, 0), *[(1, 1)] * self.width]
+        rows = [[*self._teach(prompt, draws), END][: self.width] for prompt in prompts.tolist()]
+        return torch.tensor([row + [PAD] * (self.width - len(row)) for row in rows])
+
     def reward(self, prompts, responses):
         rows = zip(prompts.tolist(), responses.tolist(), strict=True)
         return torch.tensor([float(END in row and self._right(prompt, row[: row.index(END)])) for prompt, row in rows])

@@ -12,6 +12,7 @@ _COMMANDS = {
     "explain": ("gradloc._tools.report.explain", "say from any trainer's log how a run stands, and what to change"),
     "show": ("gradloc._tools.report.show", "show how a run went, and its spikes, in the terminal"),
     "watch": ("gradloc._tools.watch.command", "follow a run, and send a message when it turns or goes silent"),
+    "blame": ("gradloc._tools.report.blame", "say which data, reward and tokens are moving a target"),
     "report": ("gradloc._tools.report.page", "write how a run went, or how several compare, to one HTML page"),
     "replay": ("gradloc._tools.replay.command", "run a spike's blamed rows again on one device"),
     "export": ("gradloc._tools.report.export", "write a table of a run as CSV or parquet"),

@@ -8,7 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FORMAT_VERSION = 1
-"""Of spike records, profiles, kept responses and the health log."""
+"""Of spike records, profiles, effects, kept responses and the health log."""
+
+OTHERS = "all others"
+"""The label that stands for those of a facet that are not listed."""
 
 COUNTS = (
     *("spikes", "ordinary", "nonfinite", "backed_off", "probes", "replay_passes", "sweep_passes", "culprits"),
@@ -177,6 +180,7 @@ class Profile:
 
     of: str = "gradient"  # or remainder, behind a far larger culprit
     total: float
+    error: float | None = None  # of the tokens' shares, as a part of their root mean square
     step_length: float | None = None
     tokens: list[TokenShare] = field(default_factory=list)
     facets: dict[str, list[LabelShare]] = field(default_factory=dict)
@@ -298,6 +302,53 @@ class KeptStep(Versioned):
 
 
 @dataclass
+class LabelEffect:
+    """The first-order effect on a target of the tokens with one label. A negative one works against the target."""
+
+    label: str
+    effect: float
+    error: float
+    token_share: float
+
+
+@dataclass
+class SampleEffect:
+    """That of all responses to one prompt."""
+
+    sample: dict[str, Any]  # its identity in the data set
+    effect: float
+    token_share: float
+    worst: KeptResponse | None = None  # only for the few worst prompts
+
+
+@dataclass
+class Effects:
+    """What a sweep along a target's gradient measured."""
+
+    total: LabelEffect
+    sweep_error: float  # as `Profile.error`
+    step_length: float
+    facets: dict[str, list[LabelEffect]]
+    samples: list[SampleEffect]
+
+
+@dataclass(kw_only=True)
+class Blame(OfOneStep):
+    """One step's effects on one target."""
+
+    target: str
+    effects: Effects
+
+
+@dataclass
+class EffectsSummary:
+    """What the run's diagnosis uses of them."""
+
+    target: str
+    facets: dict[str, list[LabelEffect]]
+
+
+@dataclass
 class Event:
     """A turning point of a run, which is no warning."""
 
@@ -385,5 +436,6 @@ class HealthLine(Versioned):
     setup: Setup | None = None  # at a process's first step, and when it has changed
     spike_causes: list[SpikeCause] = field(default_factory=list)  # of this step's spikes that were searched
     profile: ProfileSummary | None = None  # of this step's last sweep
+    effects: list[EffectsSummary] = field(default_factory=list)  # on each target that this step was blamed for
     events: list[Event] = field(default_factory=list)  # that this step has shown
     conclusion: Conclusion | None = None  # as of this step

@@ -35,6 +35,9 @@ class Settings:
     max_time_share: float = 0.1
     max_disk_mb: float = 1024
     profile_every: int | None = 0
+    blame_every: int | None = 0
+    blame_wanted: str | os.PathLike[str] | None = None
+    blame_unwanted: str | os.PathLike[str] | None = None
     step_size_pass: bool = False
     layer_clip: bool = False
     layer_clip_alpha: float = 2.0
@@ -56,6 +59,8 @@ class Settings:
             problems += _unknown_names(_names(self.ignore))
         if self.on_spike in ("drop", "skip", "stop") and self.spike_detection is None and not detects_spikes(self):
             problems.append(f"on_spike={self.on_spike} needs spike detection: set grad_norm_threshold=auto or a number")
+        if (self.blame_wanted or self.blame_unwanted) and not self.blame_every:
+            problems.append("blame_wanted and blame_unwanted need blame_every: set it to a number of steps, such as 10")
         if problems:
             raise ValueError("GradLoc cannot start with these settings:\n  " + "\n  ".join(problems))
 
@@ -66,8 +71,8 @@ def detects_spikes(settings: Settings) -> bool:
 
 def is_active(settings: Settings) -> bool:
     """Whether the settings ask GradLoc for anything."""
-    asked = settings.layer_clip, settings.use_configured_lr, settings.profile_every, settings.on_failure == "stop"
-    return detects_spikes(settings) or any(asked)
+    asked = settings.layer_clip, settings.use_configured_lr, settings.profile_every, settings.blame_every
+    return detects_spikes(settings) or settings.on_failure == "stop" or any(asked)
 
 
 def settings_from(values: Mapping[str, Any]) -> Settings:
@@ -112,6 +117,10 @@ def _number(value: Any, above: float = 0, most: float = math.inf) -> bool:
 
 _Rule = tuple[Callable[[Any], bool], str]
 _FLAG: _Rule = (lambda value: isinstance(value, bool), "True or False")
+_FILE: _Rule = (
+    lambda value: value is None or (isinstance(value, str | os.PathLike) and value != ""),
+    "a path, or null",
+)
 
 
 def _count(least: int) -> _Rule:
@@ -143,6 +152,12 @@ _RULES: dict[str, _Rule] = {
         lambda value: value is None or _count(0)[0](value),
         "a whole number of global steps, or 0 for no profiles of ordinary steps",
     ),
+    "blame_every": (
+        lambda value: value is None or _count(0)[0](value),
+        "a whole number of global steps, or 0 for none",
+    ),
+    "blame_wanted": _FILE,
+    "blame_unwanted": _FILE,
     "step_size_pass": _FLAG,
     "layer_clip": _FLAG,
     "layer_clip_alpha": (lambda value: _number(value, above=1), "a number above 1"),

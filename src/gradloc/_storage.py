@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from gradloc._migrations import STATE_VERSION, upgrade_state
-from gradloc._record import Advice, Alert, HealthLine, KeptStep, OfOneStep, Record
+from gradloc._record import Advice, Alert, Blame, HealthLine, KeptStep, OfOneStep, Record
 from gradloc._thinning import least_needed, responses_name
 
 HEALTH_FILE = "health.jsonl"
@@ -130,14 +130,14 @@ class DumpFolder:
         files, responses = self._files()
         rows = {name: files.pop(name) for name in sorted(files) if name.endswith(ROWS_SUFFIX)}
         needed = sum(files.values()) + len(data) - (files.get(replacing.name, 0) if replacing else 0)
-        # Profiles, and spikes that were not searched, leave half of the space to those that are.
+        # Profiles, effects, and spikes that were not searched, leave half of the space to those that are.
         searched = _searched(stored)
         if needed > self._limit * (1 if searched else 0.5):
             self.full |= searched
             raise self._at_limit()
         self._thin(responses, self._limit - needed - sum(rows.values()))
         self._free(rows, records=files, space=self._limit - needed)
-        kind = "spike" if isinstance(stored, Record) else "profile"
+        kind = "spike" if isinstance(stored, Record) else "blame" if isinstance(stored, Blame) else "profile"
         stem = f"{kind}_step{stored.global_step:06d}_epoch{stored.epoch}_mini{stored.mini_batch}"
         with _draft(self.path, data) as draft:
             if replacing:
@@ -151,7 +151,7 @@ class DumpFolder:
         sizes = {}
         with os.scandir(self.path) as entries:
             for entry in entries:
-                if entry.name.startswith(("spike_", "profile_", _RESPONSES)) and entry.name.endswith(
+                if entry.name.startswith(("spike_", "profile_", "blame_", _RESPONSES)) and entry.name.endswith(
                     (".json", ROWS_SUFFIX)
                 ):
                     key = entry.name, entry.inode()

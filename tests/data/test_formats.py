@@ -10,7 +10,8 @@ import pytest
 from data.data_files import by_index, lines, parquet, workbook
 
 from gradloc._cli import main
-from gradloc._tools.data import convert, json_files, prompts
+from gradloc._datafiles import json_files, prompts
+from gradloc._tools.data import convert
 
 ANSWERS = ["0101", "12345678901234567890123456", r"\frac{1}{3}", "1.50", "-7"]
 TABLE = [
@@ -160,7 +161,7 @@ def test_memory_does_not_hold_the_rows(tmp_path, monkeypatch, name):
     }[name]()
     monkeypatch.setattr(convert, "_BATCH", 10)
     monkeypatch.setattr(json_files, "_BLOCK", 1 << 16)
-    monkeypatch.setattr("gradloc._tools.data.arrow_files.BATCH", 10)
+    monkeypatch.setattr("gradloc._datafiles.arrow_files.BATCH", 10)
     in_arrow, before, messages = [], pyarrow.total_allocated_bytes(), prompts.messages
 
     def noting(question):

@@ -118,6 +118,7 @@ def test_a_warm_up_is_followed(train):
     assert [reported(results, step)["gradloc/update/warm_up"] for step in (1, 2)] == pytest.approx([0.25, 0.5])
 
 
+@pytest.mark.on("0.7.0")  # verl 0.9.1 saves only a distributed optimizer, whose state needs Transformer Engine
 @pytest.mark.parametrize("asked", [False, True])
 def test_after_a_resume_the_configured_rate_is_in_force_only_if_asked_for(train, tmp_path, asked):
     scenes, saved = [QwenScene(dense=True)] * 2, str(tmp_path / "global_step_2/actor")

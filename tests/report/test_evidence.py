@@ -187,3 +187,17 @@ def test_a_setting_never_breaks_inside_its_number(visit):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.locator("#spike .paste .value").evaluate("value => value.getClientRects().length") == 1
     assert page.locator("#spike .paste code").text_content() == advice["overrides"][0]
+
+
+def test_the_page_names_what_works_against_a_target_with_its_worst_responses(visit, tmp_path):
+    class Marked:
+        def decode(self, ids):
+            return "".join(f"<i id=x>{each}" for each in ids)
+
+    import_module("support.blamed").train(tmp_path / "run", 30, tokenizer=Marked())
+    page = visit(folders=[tmp_path / "run"])
+    for part in (".conclusion", ".effects .explanation"):
+        expect(page.locator(part)).to_contain_text("The data source `bad` works against `held out`")
+    expect(page.locator("[data-facet=data_source] .named td").first).to_have_text("bad")
+    expect(page.locator(".effects .kept > .text").first).to_contain_text("<i id=x>")
+    assert page.locator("#x").count() == 0 and page.locator("[data-table=effects]").is_enabled()

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -40,6 +40,16 @@ class Replay:
     """The fed positions at which the backward signal is stopped."""
     watch: bool = False
     """Whether to look for non-finite values in each layer."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A pass that was never recorded. Its number is the sum of `weights` times what `cut` takes from its output."""
+
+    forward: Callable[..., Any]
+    """It is called as the backend calls a host's forward pass."""
+    cut: Callable[[Any], Tensor]
+    weights: Tensor
 
 
 @dataclass
@@ -153,8 +163,8 @@ class Backend(ABC):
         return None
 
     @abstractmethod
-    def undisturbed(self, *passes: RecordedPass) -> AbstractContextManager[None]:
-        """Undo what replays of these passes do to random generators, training modes, buffers and other tensors."""
+    def undisturbed(self, *passes: RecordedPass, also: object = None) -> AbstractContextManager[None]:
+        """Undo what replays of these passes, and calls of `also`, do to generators, modes, buffers and tensors."""
 
     @abstractmethod
     def replay(self, replays: Sequence[Replay], agree: Callable[[], None]) -> list[Replayed]:
@@ -165,6 +175,13 @@ class Backend(ABC):
 
         Raises:
             PassFailed: if an error leaves the model in a state from which training cannot go on.
+        """
+
+    @abstractmethod
+    def differentiate(self, objectives: Sequence[Objective], scale: float, agree: Callable[[], None]) -> None:
+        """Make a cleared gradient `scale` times that of the objectives' sum, as a mean over the data ranks.
+
+        It fails as `replay` does.
         """
 
     @abstractmethod

@@ -104,6 +104,14 @@ class Sharding:
                 handle.post_reshard()
             handle._prefetched = False
 
+    def check_reduced(self) -> None:
+        """Raise if DDP still waits for a part of the last backward pass. The host's next pass would raise instead."""
+        try:
+            for module in self._ddp:
+                module._check_reducer_finalized()
+        except RuntimeError:
+            raise RuntimeError("under DDP, a pass must reach every trained weight") from None
+
     def abandon_pass(self) -> None:
         """Forget a pass that ended halfway, before the same collective on every rank."""
         for module in self._ddp:

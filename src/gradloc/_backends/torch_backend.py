@@ -1,7 +1,5 @@
 """The backend for a plain torch model, and for one under DDP, FSDP1 or FSDP2."""
 
-import threading
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -13,99 +11,26 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradloc._backends import activations, devices, layers, memory
-from gradloc._backends.base import Backend, BorrowedGraph, Bypass, Replay, Replayed, Topology
+from gradloc._backends.base import Backend, BorrowedGraph, Bypass, Objective, Replay, Replayed, Topology
 from gradloc._backends.bypass import Bypasses
-from gradloc._backends.calls import is_in_grad
-from gradloc._backends.generators import RandomState, random_state
+from gradloc._backends.generators import random_state
 from gradloc._backends.graph import graph_of, next_node_number
 from gradloc._backends.guard import Guard
 from gradloc._backends.lockstep import Lockstep
 from gradloc._backends.operations import Operations
 from gradloc._backends.outside import OutsideGradients, sharding_outside
-from gradloc._backends.parking import ParkedGrads, local
+from gradloc._backends.parking import ParkedGrads
 from gradloc._backends.places import places_of
 from gradloc._backends.reach import Reach
 from gradloc._backends.recorded import UNGUARDED, RecordedPass, as_outputs, backward_with, position_norms
-from gradloc._backends.routers import Picks, routing_modules, watching_routers
+from gradloc._backends.routers import routing_modules, watching_routers
 from gradloc._backends.sharding import Sharding
 from gradloc._backends.shards import Shard, ShardLayout
 from gradloc._backends.side_effects import OwnGenerators, leaving_no_trace
+from gradloc._backends.torch_pass import TorchPass
 from gradloc._batch import MicroBatch
 
 T = TypeVar("T")
-
-
-class TorchPass(RecordedPass):
-    """A recorded pass with all that it takes to run it again."""
-
-    def __init__(
-        self,
-        forward: Callable[[], Any],
-        batch: MicroBatch,
-        guard: Guard,
-        holders: Sequence[Tensor],
-        random: RandomState,
-    ) -> None:
-        super().__init__(batch, guard)
-        self.picks: Picks = {}
-        self.before_backward: Callable[[], None] | None = None
-        """Called when its first backward pass reaches the outputs."""
-        self.after_backward: Callable[[], None] | None = None
-        """Called when all of a backward pass has been handed to the device."""
-        self.bypasses: Bypasses | None = None
-        self.forward, self.random_state, self._holders = forward, random, holders
-        self._autocast = torch.is_autocast_enabled(self.device.type), torch.get_autocast_dtype(self.device.type)
-        self._thread, self._backward_ended, self._only_asked = threading.get_ident(), False, False
-        self._witness: tuple[Tensor, weakref.ref[Tensor], int] | None = None
-
-    def forward_again(self) -> Sequence[Any]:
-        self.random_state.restore()
-        enabled, dtype = self._autocast
-        with torch.autocast(self.device.type, dtype=dtype, enabled=enabled):
-            return as_outputs(self.forward())
-
-    def was_discarded(self) -> bool:
-        if not self._backward_ended:
-            return self.had_backward
-        if self._witness is None:
-            return False
-        holder, seen, version = self._witness
-        grad = holder.grad
-        return grad is None or (grad is seen() and grad._version != version and not bool(local(grad).any()))
-
-    def _keep_cotangent(self, index: int, grad: Tensor | None) -> None:
-        if self.before_backward is not None and grad is not None and not self.had_backward:
-            self.before_backward()
-        # A loop may call `autograd.grad` only to look at a gradient. So it counts only if there is no `backward`.
-        asked = is_in_grad(self._thread)
-        if asked and self.had_backward and not self._only_asked:
-            return
-        if self._only_asked and not asked:
-            self.cotangents = [None] * len(self.cotangents)
-        self._only_asked, self._backward_ended = asked, False
-        super()._keep_cotangent(index, grad)
-        if self.bypasses is not None and asked:
-            self.bypasses.only_asked.add(id(self))
-        elif self.bypasses is not None:
-            self.bypasses.only_asked.discard(id(self))
-            self.bypasses.backward_began()
-        # Queued from a callback, so that it runs after those in which FSDP and DDP put the gradient in place.
-        engine = torch.autograd.Variable._execution_engine
-        engine.queue_callback(lambda: engine.queue_callback(self._note_backward_end))
-
-    def _note_backward_end(self) -> None:
-        if self._backward_ended:  # each output asks for this call
-            return
-        self._backward_ended = True
-        with self.guard:
-            if self.bypasses is not None and not self._only_asked:
-                self.bypasses.backward_ended()
-            for holder in self._holders:
-                if holder.grad is not None:
-                    self._witness = holder, weakref.ref(holder.grad), holder.grad._version
-                    break
-            if self.after_backward is not None:
-                self.after_backward()
 
 
 class TorchBackend(Backend):
@@ -230,9 +155,9 @@ class TorchBackend(Backend):
         return None if self._bypasses is None else self._bypasses.found(self._outside_gradients.reached())
 
     @contextmanager
-    def undisturbed(self, *passes: RecordedPass) -> Iterator[None]:
+    def undisturbed(self, *passes: RecordedPass, also: object = None) -> Iterator[None]:
         own = [each for each in passes if isinstance(each, TorchPass)]
-        self._learn(reach := Reach([*(each.forward for each in own), self._model]))
+        self._learn(reach := Reach([*(each.forward for each in own), self._model, also]))
         generators = [generator for each in own for generator in each.random_state.generators]
         gradients = [each.grad for each in (*self._sharding.holders, *self._outside.holders)]
         with leaving_no_trace(reach, passes[0].device, generators):
@@ -260,6 +185,24 @@ class TorchBackend(Backend):
                 self._sharding.reshard()
                 self._outside.reshard()
         return results
+
+    def differentiate(self, objectives: Sequence[Objective], scale: float, agree: Callable[[], None]) -> None:
+        for objective in objectives:
+            lockstep = Lockstep(self.topology, self.device)
+            agree()
+            with lockstep.of_pass(partial(self._abandon_pass, False), agree), self._operations.undone():
+                self._park_outside(self._outside.holders)
+                with self._operations.seen(lockstep), torch.enable_grad():
+                    first_node = next_node_number()
+                    output = objective.cut(objective.forward())
+                    self._prepare_backward([output], first_node)
+                    backward_with([output], [(scale * objective.weights).to(output)])
+                self._sharding.check_reduced()
+
+    def _prepare_backward(self, outputs: Sequence[Any], first_node: int) -> None:
+        if (graph := graph_of(outputs, first_node=first_node)).is_borrowed:
+            raise BorrowedGraph
+        self._park_outside(graph.leaves)
 
     def _abandon_pass(self, forward_only: bool) -> bool:
         """Activation offload counts its way through a pass in training mode, and has no way back."""
@@ -304,9 +247,7 @@ class TorchBackend(Backend):
                 not fed or recorded.fed_ids is None or torch.equal(fed[0], recorded.fed_ids)
             )
             if replay.cotangents is not None:
-                if (graph := graph_of(outputs, first_node=first_node)).is_borrowed:
-                    raise BorrowedGraph
-                self._park_outside(graph.leaves)
+                self._prepare_backward(outputs, first_node)
                 # Even the wrong pass needs its backward half, or this rank would leave the others waiting.
                 zeros = [
                     torch.zeros_like(each) if each is not None and each.requires_grad else None for each in outputs

@@ -10,6 +10,7 @@ from gradloc._diagnose.rotation import Rotation
 from gradloc._record import Advice, Setup
 from gradloc._settings import Settings
 
+_PATHS = ("bisect_dump_dir", "blame_wanted", "blame_unwanted")
 _IN_ANY_VERSION = ("no_entropy_bonus",)  # measures that depend on no other setting
 
 
@@ -60,7 +61,7 @@ class Host:
 
     def setup(self) -> Setup:
         """What the health log keeps, so that a reader can give the same advice."""
-        settings = {name: value for name, value in vars(self.settings).items() if name != "bisect_dump_dir"}
+        settings = {name: value for name, value in vars(self.settings).items() if name not in _PATHS}
         configured, in_force = self.rate.peaks
         return Setup(
             host=self.KIND, settings=settings, config=dict(self.config), configured_rates=configured, rates=in_force

@@ -8,13 +8,14 @@ from typing import Any
 from gradloc._diagnose import telling
 from gradloc._diagnose.accepted import accepted_symptoms, is_accepted
 from gradloc._diagnose.advice import Host, advise
+from gradloc._diagnose.blame import ENTROPY
 from gradloc._diagnose.cause import NO_REASON_FOR_SPIKES
-from gradloc._diagnose.drift import DRIFTS, Taken
+from gradloc._diagnose.drift import AFTER, DRIFTS, Taken
 from gradloc._diagnose.findings import CauseFound, Symptom
 from gradloc._diagnose.intake import NONFINITE, WATCHED, stalled_since, take_in
 from gradloc._diagnose.judgement import Judgement, causes_found, judge
 from gradloc._diagnose.parts import follow_parts
-from gradloc._diagnose.profile_schedule import Schedule, hints_at_drift
+from gradloc._diagnose.profile_schedule import BLAME_SWEEPS, Schedule, hints_at_drift
 from gradloc._diagnose.progress import follow_reward, risen, sagging
 from gradloc._diagnose.rule import Kind
 from gradloc._diagnose.rules import RULES
@@ -26,7 +27,16 @@ from gradloc._diagnose.symptoms import CURVES, SYMPTOMS
 from gradloc._diagnose.telling import sentence
 from gradloc._diagnose.trend import SHORTEST
 from gradloc._diagnose.wording import summary_of
-from gradloc._record import STOPPED_METRIC, Alert, Conclusion, HealthLine, Profile, ProfileSummary, SpikeCause
+from gradloc._record import (
+    STOPPED_METRIC,
+    Alert,
+    Conclusion,
+    EffectsSummary,
+    HealthLine,
+    Profile,
+    ProfileSummary,
+    SpikeCause,
+)
 from gradloc._runlog.log import Row
 from gradloc._runlog.metrics import Columns
 
@@ -56,8 +66,9 @@ class RunDiagnosis:
         self._said: list[Any] = [None, None, 0, _FIRST_REPEAT]  # the state, the cause, the step, the next wait
         self._said_flat = False
         self._schedule = Schedule()
-        self._searched: list[SpikeCause] = []  # this and the next wait for the end of the global step
+        self._searched: list[SpikeCause] = []  # this and the next two wait for the end of the global step
         self._profile: ProfileSummary | None = None
+        self._effects: list[EffectsSummary] = []
 
     def take(self, row: Row) -> Judgement:
         run, line = self.run, row.line
@@ -66,6 +77,8 @@ class RunDiagnosis:
             self.stopped = _stopped_by(line)
             if line.profile is not None:
                 self._take_profile(line.profile)
+            for summary in line.effects:
+                run.blames.take_in(summary)
         known = [each.since for each in run.symptoms.values()] + [each.since for each in run.evidence.values()]
         run.turning_points.take_in(row, run.series, known)
         self.onsets = []
@@ -186,6 +199,24 @@ class RunDiagnosis:
             return True
         return not run.troubled and schedule.lacks_baseline(run.row) and hints_at_drift(run.curves, run.row)
 
+    @property
+    def wants_blame(self) -> bool:
+        """While the entropy rises and nobody is named for it, as far as the budget leaves room beside the profiles."""
+        run = self.run
+        if (
+            "entropy_rise" not in run.symptoms
+            or "entropy_rise" in accepted_symptoms(run)
+            or run.blames.named.get(ENTROPY)
+        ):
+            return False
+        return self._schedule.affords(run.row, run.host.settings, BLAME_SWEEPS + AFTER)
+
+    def note_blame(self, summary: EffectsSummary | None, *, charged: bool) -> None:
+        """None if it failed."""
+        self._effects += [summary] if summary else []
+        if charged:
+            self._schedule.note_blame()
+
     def standing_cause(self) -> SpikeCause | None:
         """What is known to be wrong with the whole run. It is the likeliest reason for a spike."""
         found = (self.run.evidence.get(name) for name, rule in RULES.items() if rule.kind != Kind.OUTLOOK)
@@ -209,6 +240,7 @@ class RunDiagnosis:
     def add_notes(self, line: HealthLine) -> None:
         """Move what was noted during a global step into its line. Only what is in the line counts."""
         line.spike_causes, line.profile, self._searched, self._profile = self._searched, self._profile, [], None
+        line.effects, self._effects = self._effects, []
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from gradloc._diagnose.advice import Host
+from gradloc._diagnose.blame import Blames
 from gradloc._diagnose.drift import Drift
 from gradloc._diagnose.series import KEPT, Curve, Series
 from gradloc._diagnose.turning_points import TurningPoints
@@ -110,7 +111,7 @@ class Run:
         """By the name of its rule."""
         self.profile: ProfileSummary | None = None
         self.profile_row = 0
-        self.drift, self.turning_points = Drift(), TurningPoints()
+        self.drift, self.turning_points, self.blames = Drift(), TurningPoints(), Blames()
 
     def __getitem__(self, name: str) -> Series:
         series = self.series.get(name, _NOTHING)
@@ -169,6 +170,7 @@ class Run:
             "ended": dict(self.ended),
             "evidence": {name: asdict(each) for name, each in self.evidence.items()},
             "profile": self.profile and asdict(self.profile),
+            "blames": self.blames.state_dict(),
             "drift": self.drift.state_dict(),
             "turning_points": self.turning_points.state_dict(),
         }
@@ -188,6 +190,7 @@ class Run:
             restored(state["evidence"]),
         )
         self.profile = ProfileSummary(**state["profile"]) if state["profile"] else None
+        self.blames.load_state_dict(state["blames"])
         self.drift.load_state_dict(state["drift"])
         self.turning_points.load_state_dict(state["turning_points"])
 

@@ -25,6 +25,7 @@ Stop = Literal["on_spike", "on_failure"]
 
 _NOTHING = "Nothing"  # as a sentence on a run without trouble begins
 _MOST_OTHERS = 2  # further causes that get a sentence. The rest are only named
+_FOR_WHAT_IS_BLAMED = "First read the worst samples with `gradloc blame`, and try the run without what it names."
 _AT_AN_EVENT = {
     "resume": "First compare the resumed run with the one before: what the trainer and the rollout engine loaded.",
     "settings": "First try the earlier settings.",
@@ -53,7 +54,7 @@ def conclude(
     sentences = {"too_early": _too_early, "healthy": _healthy, "flat": _flat}[judgement.state](run)
     if accepted := _accepted(run, causes):
         sentences = [each.replace(_NOTHING, "Nothing else") for each in sentences] + accepted
-    sentences += [*data.notes(run), *parts.notes(run)]
+    sentences += [*data.notes(run), *parts.notes(run), *run.blames.sentences()]
     if dip := run.ended.get("reward_fall"):
         sentences.append(dip.text)
     if spikes := run.totals.get("spikes"):
@@ -114,10 +115,12 @@ def _alarm(
         sentences += parts.notes(run)
     if judgement.cause == "unknown" and run.profile and not any(run.profile.text in each for each in sentences):
         sentences.append(run.profile.text)
-    sentences += _others(run, judgement, causes) + _accepted(run, causes)
+    sentences += run.blames.sentences() + _others(run, judgement, causes) + _accepted(run, causes)
     advice = _advice(run, judgement, stalled)
     if events and judgement.cause == "unknown":
         advice = replace(advice, text=f"{_AT_AN_EVENT[events[-1].kind]} {advice.text or ''}".strip())
+    if judgement.cause == "unknown" and any(run.blames.named.values()):
+        advice = replace(advice, text=f"{_FOR_WHAT_IS_BLAMED} {advice.text or ''}".strip())
     return Conclusion(
         state=judgement.state,
         cause=judgement.cause,

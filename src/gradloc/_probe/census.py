@@ -16,8 +16,10 @@ from gradloc._probe.tokens import TokenTable, on_host
 from gradloc._search.census import Census, Ranked, Ranking, Row
 
 
-def take_census(tables: Sequence[TokenTable], backend: Backend, ranks: Collectives, most: int) -> Census:
-    """Exchange a summary of each row and each rank's `most` largest tokens, never all tokens."""
+def take_census(
+    tables: Sequence[TokenTable], backend: Backend, ranks: Collectives, most: int, *, of_rows: bool = True
+) -> Census:
+    """Exchange each rank's `most` largest tokens, never all tokens. The summaries `of_rows` take most of the time."""
     topology = backend.topology
     counts = ranks.exchange_by_data_rank([int(table.live.sum()) for table in tables])
     if len({len(each) for each in counts}) > 1:
@@ -29,7 +31,7 @@ def take_census(tables: Sequence[TokenTable], backend: Backend, ranks: Collectiv
     rows, bad = [], []
     for index, (table, own) in enumerate(zip(tables, _like(on_host(signal), [t.ids for t in tables]), strict=True)):
         table.start, table.signal = starts[index * topology.data_size + topology.data_rank], own
-        rows += _rows(table, index, topology.data_rank, backend.vocabulary)
+        rows += _rows(table, index, topology.data_rank, backend.vocabulary) if of_rows else []
         bad += [table.number(*place) for place in (~table.pull.isfinite()).nonzero()[:most].tolist()]
     bad_weights = any(not bool(table.weights.isfinite().all()) for table in tables)
     parts = ranks.exchange_by_data_rank((rows, bad[:most], bad_weights))

@@ -15,6 +15,7 @@ from gradloc._probe.collectives import Collectives, add
 from gradloc._probe.repeats import output_difference, signal_difference
 from gradloc._probe.spare_memory import SpareMemory
 from gradloc._probe.sweep import Sweep, Swept
+from gradloc._probe.targets import Target
 from gradloc._probe.tokens import TokenTable, on_host
 from gradloc._search.census import Census, Ranking
 from gradloc._search.probe import MOST_NOISE, FirstBad, Inputs, Measure, NotTheRecordedPass
@@ -127,6 +128,20 @@ class ModelProber:
             self.sweeps.append((swept, behind))
         shares = [sum(terms.values(), torch.zeros(())) for terms in swept.shares]
         return rank_tokens(self._tables, shares, self._ranks, self._most_tokens, swept.auxiliary)
+
+    def toward(self, target: Target, stretch: float | None) -> tuple[Swept, float]:
+        """Each token's effect on a target, as `Sweep.toward` gives it. Its gradient waits as a remainder does."""
+        backend, ranks, scale = self._backend, self._ranks, self._loss_scale
+        self._begin()
+        target.differentiate(backend, ranks, self._tables, scale)
+        shard = backend.gradient()
+        norm = math.hypot(*self._norms(add(ranks.exchange(backend.layout.compare(shard, shard)[0]))))
+        if not 0 < norm < math.inf:
+            raise ValueError(f"the norm of its gradient is {norm}")
+        self._pending, self._next_norm = "adopt", norm
+        self._begin()
+        sweep = Sweep(backend, ranks, self._tables, [table.live for table in self._tables], self._spare)
+        return sweep.toward(self._remainder.shard, (self.norm, norm), stretch, scale, self._computed_in)
 
     def inspect(self, micro_batch: int, selection: Selection) -> dict[int, FirstBad] | None:
         self._begin()

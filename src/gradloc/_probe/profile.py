@@ -10,10 +10,9 @@ from gradloc._probe.collectives import Collectives
 from gradloc._probe.routing import TokenRoutes
 from gradloc._probe.sweep import Swept
 from gradloc._probe.tokens import TokenTable, finite
-from gradloc._record import LabelShare, Profile, TokenShare
+from gradloc._record import OTHERS, LabelShare, Profile, TokenShare
 
 _MOST_TOKENS = _MOST_LABELS = 16
-_OTHERS = "all others"
 _POSITIONS = (1, 4, 16, 64, 256, 1024, 4096, 16384)
 _PROBABILITIES = (0.001, 0.01, 0.1, 0.5, 0.9)
 _RATIOS = (0.1, 0.5, 0.8, 1.25, 2, 10)
@@ -33,7 +32,7 @@ def build_profile(
     tokens: list[TokenShare] = []
     for index, (table, share, terms) in enumerate(zip(tables, shares, swept.shares, strict=True)):
         tokens += _largest(table, share, rank)
-        for facet, codes, name in _labels(table, routes[index] if routes else None, rank):
+        for facet, codes, name in labels_of(table, routes[index] if routes else None, rank):
             kinds, places = codes.expand_as(share)[table.live].unique(return_inverse=True)
             sums = torch.zeros(len(kinds), dtype=torch.float64).index_add_(0, places, share[table.live])
             for code, total, count in zip(kinds.tolist(), sums.tolist(), places.bincount().tolist(), strict=True):
@@ -55,6 +54,7 @@ def build_profile(
     return Profile(
         of="remainder" if behind else "gradient",
         total=in_tokens + auxiliary,
+        error=swept.error,
         step_length=swept.step_length,
         tokens=sorted((each for part in first for each in part[1]), key=lambda each: -each.share)[:_MOST_TOKENS],
         facets={
@@ -74,7 +74,7 @@ def _largest(table: TokenTable, share: Tensor, rank: int) -> Iterator[TokenShare
         )
 
 
-def _labels(
+def labels_of(
     table: TokenTable, routes: TokenRoutes | None, rank: int
 ) -> Iterator[tuple[str, Tensor, Callable[[int], Hashable]]]:
     """Each facet that the host has the evidence for: a code for each token or row, and the label of a code."""
@@ -142,5 +142,5 @@ def _listed(sums: Sums, total: float, live: int, *, complete: bool) -> list[Labe
     ordered = sorted(sums.items(), key=lambda pair: -pair[1][0])
     listed = [LabelShare(str(label), share, count / live if live else 0.0) for label, (share, count) in ordered]
     if not complete and (others := live - sum(count for _, count in sums.values())):
-        listed.append(LabelShare(_OTHERS, total - sum(share for share, _ in sums.values()), others / live))
+        listed.append(LabelShare(OTHERS, total - sum(share for share, _ in sums.values()), others / live))
     return listed

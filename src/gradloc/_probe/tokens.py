@@ -1,6 +1,7 @@
 """One micro-batch's tokens on this rank, in the search's numbering."""
 
 import math
+import zlib
 from functools import cached_property
 
 import torch
@@ -62,6 +63,14 @@ class TokenTable:
         """The evidence for each token that the host supplied."""
         tensors = {name: getattr(self.recorded.batch, name) for name in PER_TOKEN_EVIDENCE}
         return {name: on_host(tensor) for name, tensor in tensors.items() if tensor is not None}
+
+    @cached_property
+    def groups(self) -> list[str]:
+        """For each row, what all responses to its prompt share, on every rank."""
+        if (given := self.recorded.batch.groups) is not None and None not in given:
+            return [str(each) for each in given]
+        pairs = zip(self.ids[:, : self.prompt_width], self.attended[:, : self.prompt_width], strict=True)
+        return [str(zlib.crc32(repr(ids[attended].tolist()).encode())) for ids, attended in pairs]
 
     @cached_property
     def bypassed(self) -> bool:

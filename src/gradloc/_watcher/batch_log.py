@@ -33,6 +33,7 @@ class BatchLog:
         self.counts: Counter[str] = Counter()
         self.search_seconds = 0.0
         self.profile: Profile | None = None
+        self.blamed = False
         self._tau = math.inf
 
     @property
@@ -59,6 +60,7 @@ class BatchLog:
             shares = [each.share for each in self.profile.tokens]
             main = {
                 "total": self.profile.total,
+                "error": self.profile.error,
                 "largest_token": sum(shares[:1]),
                 "largest_16_tokens": sum(shares[:16]),
             }

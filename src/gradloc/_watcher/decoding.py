@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradloc._log import Log
+from gradloc._record import KeptText
 
 _BROKEN = "\ufffd"
 _LONGEST_CHARACTER = 4  # bytes, and so tokens
@@ -35,6 +36,15 @@ class Decoder:
             with self._log.surviving("the tokenizer failed, so records show token ids"):
                 return self._after_anchor(list(ids)) if ids else ""
         return None
+
+    def kept(self, ends: KeptText) -> KeptText:
+        """With its text in place of its ids, if they can be decoded."""
+        ids = ends.token_ids or []
+        halves = [ids[: len(ids) // 2], ids[len(ids) // 2 :]] if ends.omitted else [ids]
+        texts = [text for each in halves if (text := self.text(each)) is not None]
+        if len(texts) < len(halves):
+            return ends
+        return KeptText(ends.length, ends.omitted, text=f" [{ends.omitted:,} tokens left out] ".join(texts))
 
     def around(self, before: list[int], token: int, after: list[int]) -> tuple[str, str, str]:
         """A token that is only part of a character shows the whole character."""

@@ -1,11 +1,13 @@
 """Act on the judgement of one step: which extra passes it gets, and what becomes of its gradient."""
 
 import math
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gradloc._backends.base import Backend
 from gradloc._diagnose.advice import Host
+from gradloc._diagnose.blame import summary_of
 from gradloc._diagnose.whole_causes import ordinary
 from gradloc._log import Log
 from gradloc._probe.collectives import Collectives
@@ -19,6 +21,7 @@ from gradloc._watcher.measurement import Measurement
 from gradloc._watcher.records import summary
 from gradloc._watcher.state import RunState
 from gradloc._watcher.step_files import StepFiles
+from gradloc._watcher.targets import Targets
 
 UNJUDGED = "could not hold a step against the earlier ones"
 _ACTIONS = {"report": "none", "drop": "skipped", "skip": "skipped", "stop": "stopped"}
@@ -35,7 +38,7 @@ class Handled:
 
 @dataclass(kw_only=True)
 class StepHandler:
-    """All that may follow the measurement of one optimizer step: a search, a remedy, LayerClip or a profile."""
+    """All that may follow the measurement of one optimizer step: a search, a remedy, LayerClip, a profile, a blame."""
 
     backend: Backend
     host: Host
@@ -46,6 +49,7 @@ class StepHandler:
     step: OfOneStep
     measured: Measurement
     investigator: Investigator
+    targets: Targets
 
     def __post_init__(self) -> None:
         self._ranks, self._settings = Collectives(self.backend), self.host.settings
@@ -54,7 +58,7 @@ class StepHandler:
         )
 
     def handle(self, judgement: Judgement) -> Handled:
-        if self.measured.wants_stop:
+        if self.measured.wishes.stop:
             self.backend.clear_gradient()
             return Handled(action="stopped")
         case = unsearched(self.measured.layers, "ordinary")
@@ -88,8 +92,10 @@ class StepHandler:
         self._learn_from_step()
         asked = every and self.step.global_step % every == 0
         swept = case.evidence.profile is not None
-        if (asked or (measured.wants_profile and not swept)) and self.batch.profile is None and measured.norm > 0:
+        if (asked or (measured.wishes.profile and not swept)) and self.batch.profile is None and measured.norm > 0:
             self._profile(charged=not asked)
+        if not self.batch.blamed and measured.norm > 0:
+            self._blame()
         remedy = self._remedy("none", measured.layers)
         if judgement.verdict is Verdict.QUIET:
             return Handled(applied_norm=remedy.grad_norm)
@@ -213,6 +219,22 @@ class StepHandler:
             self.state.time_budget.charge(self._files.seconds, counts=False)
         self.batch.profile = self._ranks.exchange(self._files.write_profile(case.evidence.profile))[0]
         self.state.diagnosis.note_profile(self.batch.profile, charged=charged)
+
+    def _blame(self) -> None:
+        """One optimizer step stands for its global step."""
+        self.batch.blamed, diagnosis = True, self.state.diagnosis
+        due = self.targets.due(self.step.global_step, entropy_rises=self.measured.wishes.blame)
+        for name, (target, charged) in due.items():
+            began, summary = time.monotonic(), None
+            if found := self.investigator.blame(name, target, self.targets.stretch(name)):
+                effects, stretch, passes = found
+                self.targets.note(name, stretch)
+                self.batch.counts["sweep_passes"] += passes
+                self._files.write_blame(name, effects)
+                summary = summary_of(name, effects.facets)
+            if charged:
+                self.state.time_budget.charge(time.monotonic() - began, counts=False)
+            diagnosis.note_blame(summary, charged=charged)
 
     def _remedy(self, action: str, norms: tuple[float, ...], passes: int = 0) -> Remedy:
         """Withhold the gradient, or apply LayerClip to it if that is on."""

@@ -1,4 +1,4 @@
-"""The extra passes for one step: a spike's search, or a profile. Only `PassFailed` gets out of here,
+"""The extra passes for one step: a spike's search, a profile, or a blame. Only `PassFailed` gets out of here,
 and what a signal's handler raises.
 """
 
@@ -15,6 +15,7 @@ from gradloc._diagnose.evidence import Evidence
 from gradloc._log import Log
 from gradloc._probe.census import take_census
 from gradloc._probe.collectives import Collectives, RankFailed
+from gradloc._probe.effects import build_effects
 from gradloc._probe.evidence import gather_evidence, peaks_at_faulty_input
 from gradloc._probe.held_signals import holding_signals
 from gradloc._probe.prober import ModelProber
@@ -23,8 +24,9 @@ from gradloc._probe.routing import Routing
 from gradloc._probe.saving import gather_rows
 from gradloc._probe.spare_memory import SpareMemory
 from gradloc._probe.sweep import Swept
+from gradloc._probe.targets import Target
 from gradloc._probe.tokens import TokenTable
-from gradloc._record import Profile
+from gradloc._record import Effects, Profile
 from gradloc._saved import SavedRows
 from gradloc._search.census import Census
 from gradloc._search.probe import Measure, Unfinished
@@ -34,6 +36,7 @@ from gradloc._settings import Settings
 
 # A replay this close to the spike less its culprits, as a fraction of its norm, differs by rounding alone.
 _NOTHING_LOST = 1e-3
+_NO_EVIDENCE = 0.7  # A sweep with this error is half noise.
 _TROUBLES = {
     "no_memory": "there is no memory for a search",
     "interrupted": "a search was given up",
@@ -141,19 +144,38 @@ class Investigator:
         self._close(restore=True)
         return replace(case, sweep_passes=self._prober.sweep_passes if self._prober else 0)
 
+    @holding_signals()
+    def blame(self, name: str, target: Target, stretch: float | None) -> tuple[Effects, float, int] | None:
+        """One backward pass for a target, and one sweep. Returns the effects, the stretch, and the sweep's passes."""
+        found = None
+        try:
+            with self._probing(target) as (prober, _, tables, routing):
+                swept, stretch = prober.toward(target, stretch)
+                effects = build_effects(swept, tables, routing.tokens, self._ranks)
+                if not (effects.sweep_error < _NO_EVIDENCE and math.isfinite(effects.total.effect)):
+                    raise ValueError("repeats of a pass differ by about as much as the sweep moves them")
+            found = effects, stretch, swept.passes
+        except RankFailed as failure:
+            self._log.once_for_all(f"could not measure the effects on the target {name}", failure)
+        except (KeyboardInterrupt, SystemExit):
+            self._close(restore=True)
+            raise
+        self._close(restore=True)
+        return found
+
     @contextmanager
-    def _probing(self) -> Iterator[tuple[ModelProber, Census, list[TokenTable], Routing]]:
+    def _probing(self, target: Target | None = None) -> Iterator[tuple[ModelProber, Census, list[TokenTable], Routing]]:
         backend, ranks, recorded = self._backend, self._ranks, self._recorded
         self._prober = None  # an earlier sweep of this step has put its gradient back already
         with ranks.together():
             spare = SpareMemory(backend, recorded)
             if not all(allowed := ranks.exchange(spare.allows_probes)):
                 raise RankFailed(f"rank {allowed.index(False)}: lower the micro-batch", "no_memory")
-        with ranks.together(), backend.undisturbed(*recorded), torch.no_grad():
+        with ranks.together(), backend.undisturbed(*recorded, also=target and target.reaches), torch.no_grad():
             backend.complete(recorded, ranks.agree)
             tables = [TokenTable(each, backend.topology, self._loss_scale) for each in recorded]
             most = 3 * self._settings.max_culprits  # room for twins, and for the tokens just behind the culprits
-            census = take_census(tables, backend, ranks, most)
+            census = take_census(tables, backend, ranks, most, of_rows=target is None)
             routing = Routing(backend, ranks, tables, self._layers)
             self._prober = ModelProber(
                 backend,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -90,6 +90,14 @@ class StepReducer:
         self._guess, self._reduction, self._summed, self._usable = None, None, set(), True
 
 
+class Wishes(NamedTuple):
+    """What the run's diagnosis asks of a step. Those of rank 0 count, since clocks and a loop's metrics may differ."""
+
+    profile: bool
+    blame: bool
+    stop: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Measurement:
     """One optimizer step, summed over all ranks."""
@@ -99,8 +107,7 @@ class Measurement:
     loss_scale: float
     has_scaler: bool
     host_norm: float
-    wants_profile: bool
-    wants_stop: bool
+    wishes: Wishes
     health: list[float] | None
     update: list[float] | None
     along: list[float]
@@ -136,7 +143,7 @@ class Meter:
         """Allocate the collective's vector ahead, so that a rank that runs out of memory can still take part."""
         backend = self._backend
         of_health = HealthSums.size(backend.topology.data_size)
-        self._sizes = [6, len(backend.layout.layers), step_sums.SIZE, of_health, UpdateSize.SIZE, UpdateChecks.SIZE]
+        self._sizes = [7, len(backend.layout.layers), step_sums.SIZE, of_health, UpdateSize.SIZE, UpdateChecks.SIZE]
         if (len(self._vector), self._vector.device) != (sum(self._sizes), backend.device):
             self._vector = torch.zeros(sum(self._sizes), dtype=torch.float64, device=backend.device)
 
@@ -147,8 +154,7 @@ class Meter:
         *,
         held_out: bool,
         host_norm: Tensor | float,
-        wants_profile: bool,
-        wants_stop: bool,
+        wishes: Wishes,
         along: Tensor | None,
         accumulated: Tensor | None,
     ) -> Measurement | Unmeasured:
@@ -157,8 +163,6 @@ class Meter:
         Args:
             held_out: there has been an update since the rows were sampled, but not on these rows.
             host_norm: what the host's own clipping found at the step before.
-            wants_profile: rank 0's wish counts, since it rests on that rank's clock.
-            wants_stop: likewise, since a loop may give its ranks different metrics, and all of them must leave it.
             along: values of this rank alone, to be read in the same wait.
             accumulated: the recorder's sums.
         """
@@ -166,7 +170,7 @@ class Meter:
         backend, log, topology, fresh = self._backend, self._log, context.topology, context.conditions.fresh
         device, vector = self._vector.device, self._vector.zero_()
         flags, squares, for_trigger, for_health, for_update, for_checks = vector.split(self._sizes)
-        measured, watched, scale, norm, wish, stop = flags
+        measured, watched, scale, norm, *wished = flags
         with backend.guard:
             gradient = self._read_gradient(squares)
             if not passes:
@@ -175,8 +179,9 @@ class Meter:
                 reduction = self.reducer.finish(passes, context)
                 scale += on_device(reduction.loss_scale, device)
                 norm += host_norm
-                wish += float(wants_profile and topology.rank == 0)
-                stop += float(wants_stop and topology.rank == 0)
+                for flag, wish in zip(wished, wishes, strict=True):
+                    if wish and topology.rank == 0:
+                        flag += 1
                 for_trigger += on_device(reduction.for_trigger(), device)
         self.reducer.reset()
         if (error := backend.guard.take_error()) is None:
@@ -195,7 +200,7 @@ class Meter:
 
         # Over the world: shards add up to the gradient, and data-parallel ranks' tokens to the mini-batch.
         values = iter(self._ranks.add_up(vector, along))
-        (able, with_health, scales, norms, wishes, stops), layers, sums, health, update, checks = (
+        (able, with_health, scales, norms, *granted), layers, sums, health, update, checks = (
             list(islice(values, size)) for size in self._sizes
         )
         if able < topology.size:
@@ -210,8 +215,7 @@ class Meter:
             loss_scale=loss_scale,
             has_scaler=context.scaler is not None,
             host_norm=norms / topology.size,
-            wants_profile=wishes > 0,
-            wants_stop=stops > 0,
+            wishes=Wishes(*map(bool, granted)),
             along=list(values),
             health=health if whole else None,
             update=update if whole and fresh else None,

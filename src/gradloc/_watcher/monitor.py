@@ -19,6 +19,7 @@ from gradloc._measure.health import Health
 from gradloc._measure.memory import Memory
 from gradloc._measure.pieces import Conditions
 from gradloc._probe.collectives import Collectives, RankFailed
+from gradloc._probe.targets import Target
 from gradloc._record import (
     FORMAT_VERSION,
     STATE_CODES,
@@ -38,13 +39,14 @@ from gradloc._watcher.handler import UNJUDGED, StepHandler
 from gradloc._watcher.investigation import Investigator
 from gradloc._watcher.journal import Journal
 from gradloc._watcher.keeper import Keeper
-from gradloc._watcher.measurement import Measurement, Meter, Scaler, StepContext, Unmeasured, routine_overflow
+from gradloc._watcher.measurement import Measurement, Meter, Scaler, StepContext, Unmeasured, Wishes, routine_overflow
 from gradloc._watcher.norm_check import NormCheck
 from gradloc._watcher.outcome import Outcome
 from gradloc._watcher.recorder import Recorder
 from gradloc._watcher.records import defined
 from gradloc._watcher.state import RunState
 from gradloc._watcher.step_size_pass import measure_update
+from gradloc._watcher.targets import Targets
 
 T = TypeVar("T")
 _UNMEASURED = Outcome(grad_norm=math.nan, measured=False)
@@ -59,6 +61,7 @@ class Monitor:
         self._ranks, self._log = Collectives(backend), Log(backend.topology.rank)
         self._folder = DumpFolder(host.settings.bisect_dump_dir, host.settings.max_disk_mb, self._log.say)
         self.state = RunState(host, backend.layout.layers)
+        self._targets = Targets(host.settings)
         self.step_is_counted = False
         """Set by a host that does not know the true global step."""
         self.said: list[str] = []
@@ -97,6 +100,11 @@ class Monitor:
     def awaits_a_pass(self) -> bool:
         """Whether nothing has been given to `record` since the last step."""
         return self._active and not self._recorder.passes and self.guard.error is None
+
+    def add_target(self, name: str, target: Target) -> None:
+        if not self._settings.blame_every:
+            self._log.say(f"the target {name} will not be measured, since blame_every is not set.")
+        self._targets.add(name, target)
 
     def record(self, forward: Callable[[], T], batch: MicroBatch, *, may_be_fresh: bool = True) -> T:
         """`forward` runs exactly once, and only its own errors get out.
@@ -265,7 +273,8 @@ class Monitor:
     def _measure(self, passes: list[RecordedPass], *, fresh: bool, held_out: bool) -> Measurement | Unmeasured:
         state, batch, host_norm = self.state, self._batch, self._norm_check.host_norm
         may_profile = self._detects and self._settings.bisect_budget_steps > 0
-        wish = may_profile and state.diagnosis.wants_profile and state.time_budget.allows(worth_it=True)
+        diagnosis, in_budget = state.diagnosis, may_profile and state.time_budget.allows(worth_it=True)
+        stop = self._settings.on_failure == "stop" and diagnosis.worth_stopping
         context = self._context(fresh=fresh)
         rows = self._keeper.begin(passes, state.global_step, state.attempt)
         measured = self._meter.measure(
@@ -273,8 +282,7 @@ class Monitor:
             context,
             held_out=held_out,
             host_norm=host_norm,
-            wants_profile=wish,
-            wants_stop=self._settings.on_failure == "stop" and state.diagnosis.worth_stopping,
+            wishes=Wishes(in_budget and diagnosis.wants_profile, in_budget and diagnosis.wants_blame, stop),
             along=rows,
             accumulated=self._recorder.accumulated,
         )
@@ -317,6 +325,7 @@ class Monitor:
             batch=self._batch,
             step=step,
             measured=measured,
+            targets=self._targets,
             investigator=Investigator(
                 backend, self._settings, log, recorded, measured.layers, measured.loss_scale, fresh=fresh
             ),

@@ -17,6 +17,7 @@ from gradloc._record import (
     Blamed,
     Context,
     Culprit,
+    Effects,
     Input,
     Layers,
     Missing,
@@ -128,6 +129,13 @@ class RecordBuilder:
         named = [replace(each, label=text(int(each.label))) if each.label.isdigit() else each for each in labels]
         tokens = [replace(each, token_text=text(each.token_id)) for each in profile.tokens]
         return replace(profile, tokens=tokens, facets=profile.facets | {"token": named})
+
+    def decoded_effects(self, effects: Effects) -> Effects:
+        decoder, tokens = self._decoder, effects.facets.get("token", [])
+        named = [replace(each, label=decoder.pieces([int(each.label)])[0]) for each in tokens if each.label.isdigit()]
+        for worst in filter(None, (each.worst for each in effects.samples)):
+            worst.prompt, worst.response = decoder.kept(worst.prompt), decoder.kept(worst.response)
+        return replace(effects, facets=effects.facets | {"token": named})
 
     def _second_statement(self, case: Investigation, evidence: Evidence) -> str:
         """What the remainder is, unless it is under the limit."""

@@ -106,12 +106,7 @@ def _ends(ids: Tensor, present: Tensor, most: int) -> tuple[Tensor, Tensor]:
 def _text(values: Iterator[float], width: int, decoder: Decoder) -> KeptText:
     length = int(next(values))
     ids = [int(each) for each in islice(values, width) if each != _ABSENT]
-    omitted = length - len(ids)
-    halves = [ids[: len(ids) // 2], ids[len(ids) // 2 :]] if omitted else [ids]
-    texts = [text for each in halves if (text := decoder.text(each)) is not None]
-    if len(texts) < len(halves):
-        return KeptText(length, omitted, token_ids=ids)
-    return KeptText(length, omitted, text=f" [{omitted:,} tokens left out] ".join(texts))
+    return decoder.kept(KeptText(length, length - len(ids), token_ids=ids))
 
 
 def _score(value: float) -> float | None:

@@ -1,4 +1,4 @@
-"""Write one optimizer step's record or profile. Only rank 0 does, and no failure gets out."""
+"""Write one optimizer step's record, profile or effects. Only rank 0 does, and no failure gets out."""
 
 import time
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,7 @@ from gradloc._diagnose.advice import Host
 from gradloc._diagnose.cause import Cause
 from gradloc._log import Log
 from gradloc._probe.saving import UNSAVED
-from gradloc._record import Blamed, OfOneStep, Profile, Record, RecordWithTexts, Remedy
+from gradloc._record import Blame, Blamed, Effects, OfOneStep, Profile, Record, RecordWithTexts, Remedy
 from gradloc._storage import DumpFolder
 from gradloc._trigger.judgement import Limits
 from gradloc._watcher.investigation import Investigation
@@ -66,6 +66,12 @@ class StepFiles:
                 profile = self._builder().decoded(profile)
                 self.folder.write(replace(self.step, seconds=self.seconds, profile=profile))
         return profile
+
+    def write_blame(self, target: str, effects: Effects) -> None:
+        if self.backend.topology.rank == 0:
+            with self.log.surviving(f"could not write to {self.folder.path}"):
+                step, effects = replace(self.step, seconds=self.seconds), self._builder().decoded_effects(effects)
+                self.folder.write(Blame(**vars(step), target=target, effects=effects))
 
     def _builder(self) -> RecordBuilder:
         return RecordBuilder(self.host, self.backend.layout.layers, self.log)

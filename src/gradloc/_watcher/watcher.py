@@ -15,6 +15,7 @@ from gradloc._diagnose.advice import Host
 from gradloc._settings import Settings
 from gradloc._watcher.monitor import Monitor
 from gradloc._watcher.outcome import Outcome
+from gradloc._watcher.targets import number_target
 
 T = TypeVar("T")
 
@@ -43,8 +44,28 @@ class Watcher:
                 "use_configured_lr is for verl and TRL, since a Watcher does not have your optimizer. Leave it out, "
                 "and set the learning rate after you have loaded the optimizer and its scheduler."
             )
+        if settings.blame_wanted or settings.blame_unwanted:
+            raise ValueError(
+                "blame_wanted and blame_unwanted are for verl and TRL, since a Watcher cannot call your model by "
+                "itself. Leave them out, and give add_target a function that scores those responses."
+            )
         backend = TorchBackend(model, sequence_group, finds_bypasses=settings.on_spike == "drop")
         self._monitor = Monitor(backend, Host(host, settings, tokenizer))
+
+    def add_target(self, name: str, objective: Callable[[], Tensor]) -> None:
+        """Every `blame_every` steps, measure each token's effect on a number. `gradloc blame` adds the effects up.
+
+        Args:
+            name: what `gradloc blame --target` calls it. A target that has this name already is replaced.
+            objective: runs the model, and returns one differentiable number, where higher is better. GradLoc calls
+                it on every rank within `finish_step`, takes the mean over the ranks, and calls backward itself.
+
+        Raises:
+            TypeError: if `name` is no text, or `objective` no function.
+        """
+        if not (isinstance(name, str) and name and callable(objective)):
+            raise TypeError("add_target takes a name, and a function that computes the number anew at each call.")
+        self._monitor.add_target(name, number_target(objective))
 
     def record(self, forward: Callable[[], T], batch: MicroBatch) -> T:
         """Run one micro-batch's forward pass and return its result. Call backward on the loss before the next.

@@ -15,8 +15,9 @@ from megatron.core.optimizer import (
 from megatron.core.utils import get_model_config
 from torch import Tensor, nn
 
-from gradloc._backends.megatron.backend import Describe, MegatronBackend
+from gradloc._backends.megatron.backend import Describe, MegatronBackend, bound
 from gradloc._backends.megatron.model import language_models, optimizers_in
+from gradloc._backends.megatron.passes import Forward
 from gradloc._diagnose.advice import Host
 from gradloc._watcher.monitor import Monitor
 from gradloc._watcher.outcome import Outcome
@@ -42,10 +43,20 @@ class MegatronWatch:
         self._backend = MegatronBackend(chunks, optimizer)
         self._scaler, self._clip = _Scaler(optimizer), optimizers_in(optimizer)[0].config.clip_grad or None
         self.monitor, self.rank = Monitor(self._backend, host), self._backend.topology.rank
+        self._host_step: Callable[..., Any]
 
     def tap(self, schedule: Callable[..., Any], describe: Describe) -> Callable[..., Any]:
         """The same schedule, with its passes recorded."""
-        return lambda **options: self.monitor.record_all(partial(self._backend.record, schedule, describe, **options))
+
+        def tapped(**options: Any) -> Any:
+            self._host_step = options["forward_step_func"]
+            return self.monitor.record_all(partial(self._backend.record, schedule, describe, **options))
+
+        return tapped
+
+    def forward_of(self, micro_batch: Any) -> Forward:
+        """The host's latest forward pass in training, on another micro-batch."""
+        return bound(self._host_step, micro_batch)
 
     def finish_step(self, global_step: int, epoch: int) -> Outcome:
         outcome = self.monitor.finish_step(global_step, epoch=epoch, scaler=self._scaler, grad_clip=self._clip)
@@ -86,6 +97,11 @@ class _Scaler:
         """Report an overflow. Megatron has its own rule for the new scale."""
         for scaler in self._scalers:
             scaler.update(True)
+
+
+def check_examples(examples: object, replay_mode: object) -> None:
+    if examples and replay_mode in ("R2", "R3"):
+        _startup.refuse(["the routing replay has no routes for blame_wanted or blame_unwanted: leave those out"])
 
 
 def _problems(chunks: Sequence[Any], optimizer: Any) -> Iterator[str]:

@@ -22,9 +22,8 @@ def searchable_base(trainer: Any) -> type | None:
 
 def refusals(trainer: Any, settings: Settings, problems: list[str]) -> list[str]:
     """Given the `problems` that prevent a search, what to say if the settings ask for more than watching the log."""
-    asked = [f"on_spike={settings.on_spike}"] * (settings.on_spike != "report") + [
-        "layer_clip=True"
-    ] * settings.layer_clip
+    asked = [f"on_spike={settings.on_spike}"] * (settings.on_spike != "report")
+    asked += [f"{name}={value}" for name in ("layer_clip", "blame_every") if (value := getattr(settings, name))]
     refused = []
     if asked and problems:
         refused = [f"{' and '.join(asked)} cannot work without the gradient. Leave that out, or mend this:", *problems]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +10,12 @@ import verl
 from verl.utils import tensordict_utils
 from verl.utils.device import get_device_id
 
+from gradloc._backends.base import Objective
 from gradloc._log import Log
 from gradloc._settings import Settings
 from gradloc._watcher.monitor import Monitor
 from gradloc._watcher.outcome import Outcome
-from gradloc.hosts import _startup
+from gradloc.hosts import _examples, _startup, _verl_examples
 from gradloc.hosts._loggers import News
 from gradloc.hosts._verl_batch import Layout
 from gradloc.hosts._verl_host import PluginHost
@@ -48,6 +50,7 @@ class EngineHooks(ABC):
         self._metrics: dict[str, float] = {}
         self._known: dict[str, float] = {}  # what the driver has sent for the open global step
         self._news, self._reward_fields = News(), RewardFields()
+        self._examples, self._options = _examples.read_files(settings), dict[str, Any]()
         wrap(worker, "train_mini_batch", self._update)
         wrap(engine, "initialize", self._initialize)
         wrap(engine, "optimizer_step", self._optimizer_step)
@@ -62,6 +65,14 @@ class EngineHooks(ABC):
     def _finish_step(self, epoch: int) -> Outcome:
         """Have the monitor check the gradient."""
 
+    @abstractmethod
+    def _objective(self, micro_batch: Any, layout: Layout, weights: torch.Tensor) -> Objective:
+        """The engine's pass on examples from a file."""
+
+    def _on_examples(self, rows: _examples.Rows) -> Objective:
+        micro_batch = _verl_examples.jagged(rows, self._options)
+        return self._objective(micro_batch, self._layout(micro_batch), rows.weights)
+
     def _check_norm(self, norm: float) -> None:
         self._monitor.check_norm(norm)
 
@@ -70,6 +81,8 @@ class EngineHooks(ABC):
         engine, rank = self._engine, torch.distributed.get_rank()
         self._host = PluginHost(f"verl {verl.__version__}", self._settings, engine.model_config.tokenizer)
         self._monitor = self._attach()
+        render = partial(_verl_examples.render, self._host)
+        _examples.add_targets(self._monitor, self._examples, lambda: self._host.tokenizer, render, self._on_examples)
         self._steps = StepNumbers(self._monitor, rank)
         _startup.announce(rank, self._settings, name="verl", version=verl.__version__, tested=_TESTED)
 
@@ -102,6 +115,11 @@ class EngineHooks(ABC):
         """Call it with each part of a step's rows, before its pass."""
         self._step_rows += len(rows)
         self._last_step = tensordict_utils.get_non_tensor_data(rows, "update_lr_scheduler", False)
+
+    def _note_options(self, micro_batch: Any) -> None:
+        """Call it under the monitor's guard, with a micro-batch as the engine's forward pass gets it."""
+        if self._examples:
+            self._options = _verl_examples.options_of(micro_batch)
 
     def _layout(self, micro_batch: Any) -> Layout:
         return Layout(micro_batch, torch.empty(0, device=get_device_id()).device)

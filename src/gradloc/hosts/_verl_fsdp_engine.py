@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
+from gradloc._backends.base import Objective
 from gradloc._backends.guard import Guard
 from gradloc._backends.torch_backend import TorchBackend
 from gradloc._diagnose.rate import LearningRate
@@ -24,6 +25,7 @@ class FsdpEngineHooks(EngineHooks):
 
     def __init__(self, worker: Any, *request: Any) -> None:
         super().__init__(worker, *request)
+        self._own_step = self._engine.forward_step
         wrap(self._engine, "forward_step", self._forward_step)
 
     def _attach(self) -> Monitor:
@@ -36,6 +38,10 @@ class FsdpEngineHooks(EngineHooks):
         scaler, clip = self._engine.scaler, self._engine.optimizer_config.clip_grad
         return self._monitor.finish_step(self._global_step, epoch=epoch, scaler=scaler, grad_clip=clip)
 
+    def _objective(self, micro_batch: Any, layout: Layout, weights: Tensor) -> Objective:
+        tap = _Tap(self._own_step, micro_batch, layout, None, self._monitor.guard)
+        return Objective(tap, lambda outputs: outputs[0], weights)
+
     def _forward_step(self, step: Callable[..., Any], micro_batch: Any, loss_function: Any, forward_only: bool) -> Any:
         if forward_only:
             return step(micro_batch, loss_function=loss_function, forward_only=True)
@@ -45,6 +51,7 @@ class FsdpEngineHooks(EngineHooks):
         guard, batch = self._monitor.guard, None
         with guard:
             layout = self._layout(micro_batch)
+            self._note_options(micro_batch)
             batch = describe(micro_batch, layout, self._config, self._reward_fields)
         if batch is None:
             return step(micro_batch, loss_function=loss_function, forward_only=False)

@@ -21,6 +21,7 @@ _STALENESS = "async_training.staleness_threshold"  # only the fully asynchronous
 _OWN_NODES = "rollout.nnodes"  # and only that and the one-step-off trainer have this
 _LAG_KEYS = (_V1, _MODE, _MOST_VERSIONS, _STALENESS, _OWN_NODES)
 _KEPT, _ONE_KEPT, _EVERY = "trainer.max_actor_ckpt_to_keep", "trainer.remove_previous_ckpt_in_save", "trainer.save_freq"
+THINKING = "data.apply_chat_template_kwargs.enable_thinking"
 _USUAL_VERSIONS = 8  # verl's default, for a run that sets no bound
 
 
@@ -50,7 +51,7 @@ class VerlHost(Host):
     def values_in(cls, config: Any, prefix: str = "") -> dict[str, Any]:
         """The values that advice cares about, from the whole config or from its part under `prefix`."""
         found = {}
-        for key in (*cls.NUMBERS.values(), *measures.READ, *_LAG_KEYS, _KEPT, _ONE_KEPT, _EVERY):
+        for key in (*cls.NUMBERS.values(), *measures.READ, *_LAG_KEYS, _KEPT, _ONE_KEPT, _EVERY, THINKING):
             value = config if key.startswith(prefix) else _ABSENT
             for name in key.removeprefix(prefix).split("."):
                 value = value.get(name, _ABSENT) if isinstance(value, Mapping) else _ABSENT

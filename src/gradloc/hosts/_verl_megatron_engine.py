@@ -6,14 +6,15 @@ from typing import Any
 from torch import Tensor
 from verl.workers.engine.megatron import transformer_impl
 
+from gradloc._backends.base import Objective
 from gradloc._backends.megatron.state import replaced
 from gradloc._batch import MicroBatch
 from gradloc._diagnose.rate import LearningRate
 from gradloc._watcher.monitor import Monitor
 from gradloc._watcher.outcome import Outcome
 from gradloc.hosts import _startup
-from gradloc.hosts._megatron import MegatronWatch
-from gradloc.hosts._verl_batch import describe
+from gradloc.hosts._megatron import MegatronWatch, check_examples
+from gradloc.hosts._verl_batch import Layout, describe
 from gradloc.hosts._verl_engine import EngineHooks
 from gradloc.hosts._wrapping import wrap
 
@@ -29,6 +30,7 @@ class MegatronEngineHooks(EngineHooks):
         if getattr(worker.engine_config, "dynamic_context_parallel", False):
             key = "actor_rollout_ref.actor.megatron.dynamic_context_parallel"
             _startup.refuse([f"dynamic context parallelism gives a row other peers in each pass: set {key}=False"])
+        check_examples(self._examples, getattr(getattr(worker.engine_config, "router_replay", None), "mode", None))
         wrap(self._engine, "forward_backward_batch", self._run_batch)
 
     def _attach(self) -> Monitor:
@@ -38,6 +40,9 @@ class MegatronEngineHooks(EngineHooks):
 
     def _finish_step(self, epoch: int) -> Outcome:
         return self._watch.finish_step(self._global_step, epoch)
+
+    def _objective(self, micro_batch: Any, layout: Layout, weights: Tensor) -> Objective:
+        return Objective(self._watch.forward_of(micro_batch), layout.responses, weights)
 
     def _check_norm(self, norm: float) -> None:
         self._watch.check_norm(norm)
@@ -61,4 +66,5 @@ class MegatronEngineHooks(EngineHooks):
     def _describe_and_cut(self, micro_batch: Any, count: int) -> tuple[MicroBatch, Callable[[Tensor], Tensor]]:
         """The engine undoes the schedule's division by the count."""
         layout = self._layout(micro_batch)
+        self._note_options(micro_batch)
         return describe(micro_batch, layout, self._config, self._reward_fields), layout.responses

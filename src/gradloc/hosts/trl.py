@@ -10,13 +10,14 @@ from packaging.version import Version
 from torch import Tensor
 from transformers import Trainer
 
+from gradloc._backends.base import Objective
 from gradloc._backends.torch_backend import TorchBackend
 from gradloc._batch import MicroBatch
 from gradloc._record import STATE_METRIC
 from gradloc._settings import Settings, is_active, settings_from
 from gradloc._watcher.monitor import Monitor
 from gradloc._watcher.outcome import Outcome
-from gradloc.hosts import _startup, _trl_batch, _trl_rloo
+from gradloc.hosts import _examples, _startup, _trl_batch, _trl_rloo
 from gradloc.hosts._trl_callback import Callback, LogCallback
 from gradloc.hosts._trl_host import TrlHost
 from gradloc.hosts._trl_limits import NEWEST, OLDEST, TAP, problems_with, refusals, searchable_base, untapped
@@ -80,6 +81,7 @@ class _Hooks(Callback):
     def __init__(self, trainer: Any, settings: Settings, host: type[TrlHost] = TrlHost) -> None:
         super().__init__(trainer, settings, host)
         self._inputs: dict[str, Any] | None = None  # the micro-batch whose loss is being computed
+        self._examples, self._chats = _examples.read_files(settings), False
         self._taps = 0
         self._has_tapped = False
         self._rewards = Rewards(self._as_grpo)
@@ -104,13 +106,28 @@ class _Hooks(Callback):
         host, checkpoint = self._begun = self._begin()
         backend = TorchBackend(self._trainer.model_wrapped, finds_bypasses=self._settings.on_spike == "drop")
         self._watcher = Monitor(backend, host)
+        _examples.add_targets(self._watcher, self._examples, lambda: host.tokenizer, self._render, self._objective)
         self._outcome = None
         if checkpoint is not None:
             self._watcher.load(checkpoint)
 
+    def _render(self, prompt: str | _examples.Chat) -> list[int]:
+        """Plain text gets the chat template only if the training prompts do."""
+        tokenizer = self._begun[0].tokenizer
+        if isinstance(prompt, str) and not self._chats:
+            return list(tokenizer.encode(prompt))
+        return _examples.chat_tokens(tokenizer, prompt, **getattr(self._trainer, "chat_template_kwargs", None) or {})
+
+    def _objective(self, rows: _examples.Rows) -> Objective:
+        trainer = self._trainer
+        ids, mask = (each.to(trainer.accelerator.device) for each in (rows.input_ids, rows.attention_mask))
+        forward = partial(getattr(trainer, TAP), trainer.model_wrapped, ids, mask, rows.weights.shape[1])
+        return Objective(forward, lambda outputs: outputs[0], rows.weights)
+
     def _generate(self, generate: Callable[..., dict[str, Any]], examples: list[dict[str, Any]]) -> dict[str, Any]:
         if not self._trainer.model.training:
             return generate(examples)
+        self._chats = any(isinstance(each.get("prompt"), list) for each in examples[:1])
         batch = _trl_batch.generate_with_identities(self._as_grpo, self._rewards, generate, examples)
         logged = {name: self._logged(key) for name, key in _BATCH_METRICS.items()}
         if normalizes_each_function(self._as_grpo):

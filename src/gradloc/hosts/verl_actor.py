@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -17,13 +18,14 @@ from verl.utils.device import get_device_id
 from verl.utils.ulysses import get_ulysses_sequence_parallel_group
 from verl.workers.config import actor as patched
 
+from gradloc._backends.base import Objective
 from gradloc._backends.devices import is_accelerator, on_device
 from gradloc._backends.torch_backend import TorchBackend
 from gradloc._batch import MicroBatch
 from gradloc._diagnose.rate import LearningRate
 from gradloc._watcher.monitor import Monitor
 from gradloc._watcher.outcome import Outcome
-from gradloc.hosts import _startup
+from gradloc.hosts import _examples, _startup, _verl_examples
 from gradloc.hosts._loggers import News
 from gradloc.hosts._verl_host import VerlHost, keep_all_checkpoints
 from gradloc.hosts._verl_loggers import as_value, driver_loggers
@@ -59,7 +61,7 @@ class TrainerHooks:
     def __init__(self, config: Any) -> None:
         _check_patch()
         actor = config.actor_rollout_ref.actor
-        read_settings(actor)
+        _examples.read_files(read_settings(actor))
         problems = misplaced_sections(config)
         if config.trainer.get("use_legacy_worker_impl") == "disable":
             problems.append("the engine workers have no hooks: set trainer.use_legacy_worker_impl=auto")
@@ -87,7 +89,7 @@ class TrainerHooks:
             keep_all_checkpoints(self._config)
 
 
-class _Hooks:
+class _Hooks(ABC):
     """What the hooks on both of verl's actors share."""
 
     def __init__(self, config: Any, host: VerlHost, monitor: Monitor, rank: int) -> None:
@@ -98,6 +100,12 @@ class _Hooks:
         self._news, self._reward_fields = News(), RewardFields()
         self._data: Any = None
         self._global_step = 0
+        self._examples = _examples.read_files(host.settings)
+        render = partial(_verl_examples.render, host)
+        _examples.add_targets(monitor, self._examples, lambda: host.tokenizer, render, self._objective)
+
+    @abstractmethod
+    def _objective(self, rows: _examples.Rows) -> Objective: ...
 
     @property
     def stopped(self) -> bool:
@@ -225,12 +233,17 @@ class ActorHooks(_Hooks):
         self._monitor.check_norm(norm)
         return norm
 
+    def _objective(self, rows: _examples.Rows) -> Objective:
+        inputs = dict(_verl_examples.padded(rows).to(self._backend.device))
+        forward = partial(self._actor._forward_micro_batch, inputs, temperature=self._data.meta_info["temperature"])
+        return Objective(forward, lambda outputs: outputs[1], rows.weights)
+
 
 class MegatronActorHooks(_Hooks):
     """On each rank's `MegatronPPOActor`."""
 
     def __init__(self, actor: Any) -> None:
-        from gradloc.hosts._megatron import MegatronWatch
+        from gradloc.hosts._megatron import MegatronWatch, check_examples
 
         for method in ("make_minibatch_iterator", "forward_backward_batch", "update_policy"):
             _check_hooks_are_reached(type(actor), "MegatronPPOActor", method)
@@ -238,6 +251,7 @@ class MegatronActorHooks(_Hooks):
         host.read_actor(actor.config, LearningRate(actor.actor_optimizer))
         self._watch = MegatronWatch(actor.actor_module, actor.actor_optimizer, host)
         super().__init__(actor.config, host, self._watch.monitor, self._watch.rank)
+        check_examples(self._examples, actor.config.router_replay.mode)
         self._rows_seen = 0
 
     def number_rows(self, data: Any) -> str:
@@ -260,6 +274,10 @@ class MegatronActorHooks(_Hooks):
     def end_update(self) -> dict[str, Any]:
         del self._data.batch[ROW_KEY]
         return super().end_update()
+
+    def _objective(self, rows: _examples.Rows) -> Objective:
+        width, forward = rows.weights.shape[1], self._watch.forward_of(_verl_examples.padded(rows))
+        return Objective(forward, lambda output: output[:, -width - 1 : -1], rows.weights)
 
     def _describe_and_cut(self, micro_batch: Any, count: int) -> tuple[MicroBatch, Callable[[Tensor], Tensor]]:
         self._rows_seen += len(micro_batch)  # first, since all ranks must agree on the epoch even if the rest fails

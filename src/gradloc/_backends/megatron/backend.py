@@ -12,13 +12,13 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from gradloc._backends import activations, memory
-from gradloc._backends.base import Backend, PassFailed, Replay, Replayed, Topology
+from gradloc._backends.base import Backend, Objective, PassFailed, Replay, Replayed, Topology
 from gradloc._backends.guard import Guard
 from gradloc._backends.lockstep import Lockstep
 from gradloc._backends.megatron import routers, state
 from gradloc._backends.megatron.model import Model, add_over_peers
 from gradloc._backends.megatron.parking import ParkedCopy
-from gradloc._backends.megatron.passes import OUTPUT_LAYERS, Cut, Forward, MegatronPass, Rerun, Visits
+from gradloc._backends.megatron.passes import OUTPUT_LAYERS, Cut, Forward, MegatronPass, Rerun, Unrecorded, Visits
 from gradloc._backends.operations import Operations
 from gradloc._backends.outside import OutsideGradients
 from gradloc._backends.reach import Reach
@@ -84,7 +84,7 @@ class MegatronBackend(Backend):
         def forward_step(indices: Iterator[int], wrapped: nn.Module, *args: Any) -> Any:
             if (index := next(indices)) == len(forwards):
                 micro_batch = next(sources[0] if isinstance(sources, list) else sources)
-                forwards.append(_bound(host_step, micro_batch))
+                forwards.append(bound(host_step, micro_batch))
                 with guard:
                     own = self._generators.of(host_step)
                     passes[index] = MegatronPass(model, guard, forwards[index], *describe(micro_batch, count), own)
@@ -173,9 +173,9 @@ class MegatronBackend(Backend):
         self._step.routers.restore_buffers()
 
     @contextmanager
-    def undisturbed(self, *passes: RecordedPass) -> Iterator[None]:
+    def undisturbed(self, *passes: RecordedPass, also: object = None) -> Iterator[None]:
         own = [each for each in passes if isinstance(each, MegatronPass)]
-        self._generators.learn(reach := self._reach([each.host_forward for each in own]))
+        self._generators.learn(reach := self._reach([*(each.host_forward for each in own), also]))
         inside = {id(each) for chunk in self._model.chunks for each in chunk.wrapped.parameters()}
         self._outside = [each for each in reach.leaves if id(each) not in inside]
         generators = [generator for each in own for generator in each.generators]
@@ -211,6 +211,14 @@ class MegatronBackend(Backend):
                 piece.add_(before.to(piece.device))
         return [self._result(rerun, replay, agree) for rerun, replay in zip(reruns, replays, strict=False)]
 
+    def differentiate(self, objectives: Sequence[Objective], scale: float, agree: Callable[[], None]) -> None:
+        passes = [Unrecorded(each, scale / self._part_in_reduction()) for each in objectives]
+        passes += [Unrecorded(objectives[-1], 0)] * self._missing(len(passes))
+        self._outside_gradients.park(self._outside, copy=False)
+        agree()
+        with self._unwinding(agree) as lockstep, self._operations.undone(), routers.seeing_losses(lambda _: False):
+            self._run_again(passes, lockstep, backward=True)
+
     @contextmanager
     def _unwinding(self, agree: Callable[[], None]) -> Iterator[Lockstep | None]:
         """Pipeline stages wait for each other at different points of a pass, so they cannot vote."""
@@ -233,7 +241,7 @@ class MegatronBackend(Backend):
             **options,
         )
 
-    def _run_again(self, reruns: Sequence[Rerun], lockstep: Lockstep | None, *, backward: bool) -> None:
+    def _run_again(self, reruns: Sequence[Rerun | Unrecorded], lockstep: Lockstep | None, *, backward: bool) -> None:
         model, visits = self._model, Visits()
 
         def forward_step(indices: Iterator[int], wrapped: nn.Module, *args: Any) -> Any:
@@ -261,18 +269,23 @@ class MegatronBackend(Backend):
         of_routers = cotangents.pop() if self._step.of_routers is not None else None
         return Rerun(self._model, replay, cotangents, of_routers if of_routers is not None and of_routers else None)
 
-    def _fillers(self, replays: Sequence[Replay]) -> list[Replay]:
-        """A virtual pipeline takes micro-batches in groups. The last one is repeated, and adds no gradient."""
-        config, last, count = self._model.config, replays[-1], len(replays)
+    def _missing(self, given: int) -> int:
+        """A virtual pipeline takes micro-batches in groups."""
+        config, count = self._model.config, given
         if len(self._model.chunks) > 1:
             group = config.microbatch_group_size_per_vp_stage
             while count < group or 0 < count % group < config.pipeline_model_parallel_size:
                 count += 1
+        return count - given
+
+    def _fillers(self, replays: Sequence[Replay]) -> list[Replay]:
+        """The last one is repeated, and adds no gradient."""
+        last = replays[-1]
         if last.cotangents is not None:
             last = replace(
                 last, cotangents=[each if each is None else torch.zeros_like(each) for each in last.cotangents]
             )
-        return [last] * (count - len(replays))
+        return [last] * self._missing(len(replays))
 
     def _result(self, rerun: Rerun, replay: Replay, agree: Callable[[], None]) -> Replayed:
         """Earlier stages have no new outputs, and do not speak. They give the recorded ones, if they have those."""
@@ -317,7 +330,7 @@ class MegatronBackend(Backend):
         self._weights_are_new = False
 
 
-def _bound(host_step: Callable[..., Any], micro_batch: Any) -> Forward:
+def bound(host_step: Callable[..., Any], micro_batch: Any) -> Forward:
     return lambda *args: host_step(iter([micro_batch]), *args)
 
 

@@ -1,8 +1,9 @@
 """A micro-batch's way through one rank's chunks: as it is recorded, and as it is replayed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradloc._backends import activations, memory
-from gradloc._backends.base import Replay
+from gradloc._backends.base import Objective, Replay
 from gradloc._backends.guard import Guard
 from gradloc._backends.megatron import routers
 from gradloc._backends.megatron.model import Chunk, Model
@@ -204,11 +205,31 @@ class Rerun(Visitor):
         return True
 
     def _loss(self, output: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Any]]:
-        """It only leads the backward pass to the outputs. Their hooks replace whatever the schedule makes of it."""
-        outputs, loss = self.recorded.outputs_in(output), torch.zeros((), device=self.recorded.device)
+        outputs = self.recorded.outputs_in(output)
         self.outputs = [each.detach().clone() for each in outputs]
-        for each, cotangent in zip(outputs, self._cotangents or (), strict=False):
-            if cotangent is not None:
-                each.register_hook(lambda _, cotangent=cotangent: cotangent)
-                loss = loss + each.sum()
-        return loss, {}
+        return _leading_to(outputs, self._cotangents or ()), {}
+
+
+@dataclass(frozen=True)
+class Unrecorded:
+    """An objective's pass, whose weights are multiplied by `factor`."""
+
+    objective: Objective
+    factor: float
+
+    def run(self, chunk: Chunk, visits: Visits, *args: Any) -> tuple[Any, Callable[..., Any]]:
+        return self.objective.forward(chunk.wrapped, *args)[0], self._loss
+
+    def _loss(self, output: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Any]]:
+        log_probs = self.objective.cut(output["log_probs"])
+        return _leading_to([log_probs], [(self.factor * self.objective.weights).to(log_probs)]), {}
+
+
+def _leading_to(outputs: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> Tensor:
+    """A loss that only leads the backward pass to the outputs. Their hooks replace what the schedule makes of it."""
+    loss = torch.zeros((), device=outputs[0].device)
+    for each, cotangent in zip(outputs, cotangents, strict=False):
+        if cotangent is not None:
+            each.register_hook(lambda _, cotangent=cotangent: cotangent)
+            loss = loss + each.sum()
+    return loss

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy
 
-from gradloc._tools.data.rows import DataError
-from gradloc._tools.data.spreadsheets import RegionalText
+from gradloc._datafiles.rows import DataError
+from gradloc._datafiles.spreadsheets import RegionalText
 
 _INTEGER = re.compile(r"-?[0-9]+")
 _ESCAPES = {"\a": "a", "\b": "b", "\f": "f", "\v": "v", "\t": "t", "\n": "n", "\r": "r"}

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
+from gradloc._datafiles.rows import DataError, cell
+from gradloc._datafiles.sources import Opener
 from gradloc._text import printable
 from gradloc._tools.data.cells import unmarked
 from gradloc._tools.data.convert import Sample, id_text, warn
-from gradloc._tools.data.rows import DataError, cell
-from gradloc._tools.data.sources import Opener
 
 _KEYS = ("id", "index")
 

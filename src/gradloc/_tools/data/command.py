@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from gradloc._datafiles.prompts import INSTRUCTION
+from gradloc._datafiles.rows import ANSWER_COLUMNS, ID_COLUMNS, QUESTION_COLUMNS, DataError
 from gradloc._text import printable
-from gradloc._tools.data.prompts import INSTRUCTION
-from gradloc._tools.data.rows import ANSWER_COLUMNS, ID_COLUMNS, QUESTION_COLUMNS, DataError
 
 _DETAILS = f"""\
 JSON may be an array of rows, {{"data": [...]}}, a list for each column, or what

@@ -8,10 +8,11 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any
 
+from gradloc._datafiles import prompts
+from gradloc._datafiles.rows import DataError, Source, cell
 from gradloc._text import printable
-from gradloc._tools.data import answers, prompts
+from gradloc._tools.data import answers
 from gradloc._tools.data.reward import Checker
-from gradloc._tools.data.rows import DataError, Source, cell
 
 _BATCH = 2000
 _PROGRESS_EVERY = 200_000

@@ -14,8 +14,8 @@ import numpy
 import pyarrow
 from pyarrow import parquet
 
+from gradloc._datafiles.rows import DataError
 from gradloc._tools.data.convert import Sample
-from gradloc._tools.data.rows import DataError
 
 
 def _schema(with_ids: bool) -> Any:

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy
 
+from gradloc._datafiles.rows import ID_COLUMNS, DataError, Source
+from gradloc._datafiles.sources import Opener
 from gradloc._text import printable
 from gradloc._tools.data import convert, output
 from gradloc._tools.data.blocklist import Blocklist
 from gradloc._tools.data.conflicts import conflicts
 from gradloc._tools.data.reward import Checker
-from gradloc._tools.data.rows import ID_COLUMNS, DataError, Source
-from gradloc._tools.data.sources import Opener
 
 
 def prepare(options: argparse.Namespace) -> None:

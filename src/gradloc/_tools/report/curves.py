@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
 
 from gradloc._diagnose.afresh import MOVE
 from gradloc._runlog.log import Row
@@ -93,7 +92,10 @@ def behind(run: Run, text: str, logged: Collection[str]) -> list[str]:
     for cause in found.causes:
         if cause.text.partition(". ")[0].rstrip(".") in text:
             keys += _of_cause(cause.name, logged)
-    if found.conclusion.cause and text not in (each.text for each in chain(found.symptoms, found.events)):
+    if found.conclusion.cause and text not in [
+        *(each.text for each in found.symptoms),
+        *(each.text for each in found.events),
+    ]:
         keys += _of_cause(found.conclusion.cause, logged) + [MOVE] * bool(found.worst_move)
     keys += sorted(key for key in logged if _is_named(key, text))
     return [key for key in dict.fromkeys(keys) if key in logged]

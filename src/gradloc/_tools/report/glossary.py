@@ -94,6 +94,7 @@ METRICS = {
     "stopped": ("Stops", "optimizer steps that ended the run"),
     "clipped_layers": ("Clipped layers", "layers that LayerClip scaled down"),
     "profile/total": ("Sum of all shares", "near 1 when the sweep is sound"),
+    "profile/error": ("Error of the shares", "as a part of their root mean square, as the sweep measured it"),
     "profile/largest_token": ("Share of the largest token", "its part of the gradient"),
     "profile/largest_16_tokens": ("Share of the 16 largest tokens", "their part of the gradient"),
 }
@@ -123,6 +124,7 @@ FACETS = {
     "token": ("Token", "summed over all its places"),
     "sample": ("Sample", "its id or index in the data set"),
     "data_source": ("Data source", "the file or data set that the prompt is from"),
+    "reward_part": ("Reward part", "what each reward function adds to the advantage"),
     "truncated": ("Truncated", "whether the response reached the length limit"),
     "routing": ("Routing", "whether the trainer chose the same experts as the rollout engine"),
     "rank": ("Rank", "the data-parallel rank that held the row"),
@@ -167,6 +169,7 @@ TABLES = {
     "recurring": "each thing that appears in two or more spikes",
     "culprits": "each blamed token, input and response",
     "profiles": "each share of each profile",
+    "effects": "each sample's effect on each target, the worst first",
     "metrics": "each logged step",
 }
 

@@ -23,7 +23,9 @@ from gradloc._tools.report.run import Run, Spike, in_history, read_steps
 
 RECORDS = "spike_*.json"
 PROFILES = "profile_*.json"
+BLAMES = "blame_*.json"
 DUMP_FOLDER = "bisect_dump"
+_OWN_NAMES = (HEALTH_FILE, RECORDS, PROFILES, BLAMES)
 _FOLDERS_UP = 3  # from a trainer's log to its run's folder; the deepest is runs/DATE/events.out.tfevents
 # How a record or a health log begins, whatever it has been renamed to. `show --json` puts `file` first.
 _OWN_START = re.compile(rb'\s*\{\s*("file":\s*"[^"]*",\s*)?"format_version"')
@@ -72,12 +74,12 @@ def load_own(path: Path, named: Mapping[str, str] = {}) -> list[Run]:
     except OSError as error:
         raise Unusable(f"{path} cannot be read: {error.strerror}.") from error
     logs = [folder / name for name in names if name.endswith(".jsonl")]
-    profiles = [folder / name for name in fnmatch.filter(names, PROFILES)]
+    profiles, blames = ([folder / name for name in fnmatch.filter(names, each)] for each in (PROFILES, BLAMES))
     skipped: list[str] = []
     with _no_collection():
         found = histories(attempt for log in logs for attempt in read_attempts(log, skipped))
-        records = read_steps(sorted({folder / name for name in names} - {*logs, *profiles}), Record, skipped)
-    stored = [*records] if found or records else read_steps(profiles, OfOneStep, [])
+        records = read_steps(sorted({folder / name for name in names} - {*logs, *profiles, *blames}), Record, skipped)
+    stored = [*records] if found or records else read_steps([*profiles, *blames], OfOneStep, [])
     without_lines = dict.fromkeys(each.run for _, each in stored).keys() - {history.run for history in found}
     runs = [
         Run(
@@ -88,6 +90,7 @@ def load_own(path: Path, named: Mapping[str, str] = {}) -> list[Run]:
             history=history,
             spikes=[Spike(*each) for each in in_history(records, history)],
             profile_files=profiles,
+            blame_files=blames,
             skipped=skipped,
         )
         for history in [*found, *map(History, sorted(without_lines, key=str))] or [History()]
@@ -97,7 +100,7 @@ def load_own(path: Path, named: Mapping[str, str] = {}) -> list[Run]:
 
 def is_run_data(path: Path) -> bool:
     """Whether a file of this name would be taken for one of GradLoc's own."""
-    return path.name == HEALTH_FILE or path.match(RECORDS) or path.match(PROFILES) or bool(kept_among([path.name]))
+    return any(map(path.match, _OWN_NAMES)) or bool(kept_among([path.name]))
 
 
 def _has_own_files(folder: Path) -> bool:
@@ -189,7 +192,7 @@ def _locate(path: Path) -> tuple[Path, list[str]]:
     if path.is_file():  # Kept responses say nothing without their run.
         return _locate(path.parent) if kept_among([path.name]) else (path.parent, [path.name])
     listed = os.listdir(path)
-    names = [name for pattern in (HEALTH_FILE, RECORDS, PROFILES) for name in fnmatch.filter(listed, pattern)]
+    names = [name for pattern in _OWN_NAMES for name in fnmatch.filter(listed, pattern)]
     if not names and (path / DUMP_FOLDER).is_dir():
         return _locate(path / DUMP_FOLDER)
     return path, sorted(names)

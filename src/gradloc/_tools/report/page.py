@@ -22,11 +22,13 @@ from gradloc._tools.report import (
     command,
     compare,
     curves,
+    effects,
     glossary,
     overview,
     patterns,
     payload,
     profiles,
+    responses,
     timeline,
     turns,
     words,
@@ -124,7 +126,7 @@ def _render(subjects: Sequence[Subject], partings: Sequence[tuple[Subject, compa
         lstrip_blocks=True,
     )
     environment.globals.update(words=words, patterns=patterns, glossary=glossary, overview=overview, way_back=way_back)
-    environment.globals.update(curves=curves, turns=turns)
+    environment.globals.update(curves=curves, effects=effects, responses=responses, turns=turns)
     environment.filters["quoted"] = lambda path: shlex.quote(str(path))
     own = resources.files(__package__) / "templates"
     # Only plotly's script is needed. Its Python side, which would load numpy, is not.
@@ -140,14 +142,14 @@ def _render(subjects: Sequence[Subject], partings: Sequence[tuple[Subject, compa
     if run.listed or any(each["norm"]["x"] for each in timelines):
         drawn.add(glossary.NORM)
     panels = curves.panels((each.run for each in subjects), drawn)
-    responses, kept = payload.kept_responses(run)
+    with_responses, kept = payload.kept_responses(run)
     data: dict[str, Any] = {
         "runs": timelines,
         "main": next(index for index, each in enumerate(subjects) if each is main),
         "partings": [parting.step for _, parting in partings if parting.step is not None],
         "panels": [[key, timeline.label(glossary.metric(key)[0]).replace("<br>", " ")] for key in panels],
         "metrics": curves.metric_names(drawn, main.conclusion.cause, panels),
-        "responses": responses,
+        "responses": with_responses,
         "loggedAs": {key: glossary.own_key(key) for key in drawn} if run.health else {},
         "marks": timeline.spike_marks(run),
         "spikes": payload.entries(run),

@@ -135,7 +135,10 @@ def kept_responses(run: Run) -> tuple[dict[str, Any], dict[int, list[dict[str, A
     """Which steps' responses the page has, and those by step. The quoted ones and those near an onset come first."""
     quotes, every = responses.quotes(run), sorted(run.responses)
     quoted = [quotes.before, quotes.after] if quotes else []
-    opening = [each and each.step for each in quoted] or [every[0] if every[1:] else None, every[-1] if every else None]
+    opening = [each.step if each else None for each in quoted] or [
+        every[0] if every[1:] else None,
+        every[-1] if every else None,
+    ]
     onsets = [run.diagnosis.conclusion.since_step or 0, *(each.since_step for each in run.diagnosis.symptoms)]
     near = [step for onset in onsets for step in every[max(bisect_left(every, onset) - 2, 0) :][:4]]
     spread = [step for shift in reversed(range(len(every).bit_length())) for step in every[:: 1 << shift]]

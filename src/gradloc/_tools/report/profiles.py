@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from gradloc._record import Conclusion, LabelShare, OfOneStep, Profile, Record
+from gradloc._record import OTHERS, Conclusion, LabelShare, OfOneStep, Profile, Record
 from gradloc._runlog.attempts import ORDINARY
 from gradloc._tools.report import glossary, words
 from gradloc._tools.report.run import Run
 
-_OTHERS, _POLICY = "all others", "policy"
+_POLICY = "policy"
 _BANDED = ("position", "probability", "rollout_ratio", "policy_ratio")
 _NUMBER = re.compile(r"\d+(\.\d+)?")
 
@@ -35,7 +35,7 @@ class Bar:
         expected = self.token_share if self.usual is None else self.usual
         if expected is None:  # Of the terms, only the policy's is meant to drive the gradient.
             expected = self.label == _POLICY
-        return 0 if self.label == _OTHERS else self.share - expected
+        return 0 if self.label == OTHERS else self.share - expected
 
 
 def series(run: Run) -> list[OfOneStep]:
@@ -60,7 +60,7 @@ def usual(run: Run, conclusion: Conclusion) -> Usual:
         for facet, labels in record.profile.facets.items() if record.profile else ():
             for each in labels:
                 shares[facet, each.label].append(each.share)
-    return {key: median(values) for key, values in shares.items() if 2 * len(values) > len(calm) and key[1] != _OTHERS}
+    return {key: median(values) for key, values in shares.items() if 2 * len(values) > len(calm) and key[1] != OTHERS}
 
 
 def facets(profile: Profile, typical: Usual, most: int) -> dict[str, list[Bar]]:
@@ -84,6 +84,8 @@ def caption(record: OfOneStep, profile: Profile) -> str:
     kind = "a spike" if isinstance(record, Record) and record.cause != ORDINARY else "not a spike"
     text = f"{words.when(record)} ({kind}): the shares of {subject}. As measured, they add up to "
     text += f"{words.percent(profile.total)}."
+    if profile.error is not None:
+        text += f" A token's share is typically off by {words.percent(profile.error)} of itself."
     if largest := profile.tokens[:16]:
         text += f" The largest token, {words.quoted(largest[0].token_text, largest[0].token_id)}, holds "
         text += f"{words.percent(largest[0].share)}"
@@ -92,7 +94,7 @@ def caption(record: OfOneStep, profile: Profile) -> str:
 
 
 def _bars(facet: str, labels: list[LabelShare], typical: Usual, most: int) -> list[Bar]:
-    named = sorted((each for each in labels if each.label != _OTHERS), key=lambda each: -abs(each.share))
+    named = sorted((each for each in labels if each.label != OTHERS), key=lambda each: -abs(each.share))
     if facet in _BANDED:
         named, most = sorted(named, key=lambda each: _lower_edge(each.label)), len(named)
     bars = [
@@ -104,8 +106,8 @@ def _bars(facet: str, labels: list[LabelShare], typical: Usual, most: int) -> li
         )
         for each in named[:most]
     ]
-    if rest := named[most:] + [each for each in labels if each.label == _OTHERS]:
-        bars.append(Bar(_OTHERS, sum(each.share for each in rest), sum(each.token_share for each in rest), None))
+    if rest := named[most:] + [each for each in labels if each.label == OTHERS]:
+        bars.append(Bar(OTHERS, sum(each.share for each in rest), sum(each.token_share for each in rest), None))
     return bars
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gradloc._diagnose.afresh import Diagnosis, diagnose
-from gradloc._record import HealthLine, OfOneStep, Record, RecordWithTexts, RowText
+from gradloc._record import Blame, HealthLine, OfOneStep, Record, RecordWithTexts, RowText
 from gradloc._runlog.attempts import ORDINARY, History, Rollback
 from gradloc._runlog.errors import Unusable
 from gradloc._runlog.health import Lines
@@ -138,6 +138,7 @@ class Run:
     history: History = field(default_factory=History)
     spikes: list[Spike] = field(default_factory=list)
     profile_files: list[Path] = field(default_factory=list)
+    blame_files: list[Path] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     shares_path: bool = False
     named: Mapping[str, str] = field(default_factory=dict)
@@ -171,6 +172,12 @@ class Run:
         """In training order. They are read on first use, which may add to `skipped`."""
         found = read_steps(self.profile_files, OfOneStep, self.skipped)
         return [Profiled(*each) for each in in_history(found, self.history) if each[1].profile]
+
+    @cached_property
+    def blames(self) -> list[Blame]:
+        """Those that stand, in training order. They too are read on first use."""
+        found = in_history(read_steps(self.blame_files, Blame, self.skipped), self.history)
+        return [each for _, each, abandoned in found if not abandoned]
 
     @cached_property
     def responses(self) -> dict[int, Path]:

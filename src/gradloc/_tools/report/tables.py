@@ -14,6 +14,7 @@ from typing import Any, TextIO
 from gradloc._record import Blamed, Culprit, HealthLine, OfOneStep, Token
 from gradloc._tools.data import cells
 from gradloc._tools.report import patterns, words
+from gradloc._tools.report.effects import on_targets
 from gradloc._tools.report.run import Run, Spike
 
 CSV_ENCODING = "utf-8-sig"  # Without the mark, Excel reads a CSV file in the local code page.
@@ -42,7 +43,7 @@ def culprits(run: Run) -> Table:
 
 
 def samples(run: Run) -> Table:
-    """Each sample that was blamed, the most often blamed first."""
+    """Each sample that was blamed for a spike, the most often blamed first. Then those that work against a target."""
     found: dict[tuple[Any, ...], list[tuple[Spike, Blamed]]] = defaultdict(list)
     for spike in run.spikes:
         for item in () if spike.ordinary else spike.record.blamed:
@@ -59,9 +60,28 @@ def samples(run: Run) -> Table:
         row["largest_share"] = max((each for each in shares if each is not None and math.isfinite(each)), default=None)
         row["causes"] = " ".join(dict.fromkeys(item.cause for _, item in blamed if item.cause))
         rows.append(row)
+    rows.sort(key=lambda row: (-row["spikes"], -row["abandoned_spikes"]))
+    by_key, targets = {tuple(row[key] for key in _SAMPLE): row for row in rows}, on_targets(run)
+    for name, target in targets.items():
+        for each in (each for each in target.to_exclude() if each.identity.keys() - {"data_source"}):
+            own = _sample(each.identity) | {"spikes": 0, "abandoned_spikes": 0}
+            row = by_key.setdefault(tuple(own[key] for key in _SAMPLE), own)
+            row["works_against"] = f"{row.get('works_against', '')} {name}".strip()
     counts = dict.fromkeys(("spikes", "abandoned_spikes", "first_step", "last_step"), int)
     columns = _SAMPLE | counts | {"largest_share": float, "causes": str}
-    return Table(columns, sorted(rows, key=lambda row: (-row["spikes"], -row["abandoned_spikes"])))
+    return Table(columns | ({"works_against": str} if targets else {}), by_key.values())
+
+
+def effects(run: Run) -> Table:
+    """Each sample's effect on each target, the worst first."""
+    figures = {"effect": float, "error": float, "steps": int, "against": int, "stands_out": bool}
+    rows = (
+        {"target": name} | _sample(each.identity) | vars(each.sum)
+        for name, target in on_targets(run).items()
+        for each in target.samples
+        if each.identity.keys() - {"data_source"}
+    )
+    return Table({"target": str, "data_source": str, "id": str, "index": int} | figures, rows)
 
 
 def metrics(run: Run) -> Table:
@@ -115,7 +135,7 @@ def recurring(run: Run) -> Table:
 
 
 TABLES: dict[str, Callable[[Run], Table]] = {
-    make.__name__: make for make in (samples, recurring, culprits, profiles, metrics)
+    make.__name__: make for make in (samples, recurring, culprits, profiles, effects, metrics)
 }
 
 

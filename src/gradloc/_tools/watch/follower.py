@@ -73,7 +73,7 @@ class Follower:
             self.pace.begin(run, now)
         else:
             self.pace.note_step(now)
-        standing, before = (found.conclusion.state, found.conclusion.cause), seen and seen.standing
+        standing, before = (found.conclusion.state, found.conclusion.cause), seen.standing if seen else None
         self.run, self.silent, self._seen[run.name] = run, False, _Seen(_end(run), standing)
         if standing == before:
             return []

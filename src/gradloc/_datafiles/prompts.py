@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from gradloc._tools.data.rows import DataError, cell
+from gradloc._datafiles.rows import DataError, cell
 
 INSTRUCTION = "Work through the problem, then give the final answer in \\boxed{}."
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from gradloc._tools.data.rows import DataError
+from gradloc._datafiles.rows import DataError
 
 
 @contextmanager

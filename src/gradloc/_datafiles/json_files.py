@@ -11,8 +11,8 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
-from gradloc._tools.data.rows import DataError, Reader, Rows, cell, has_column
-from gradloc._tools.data.text_files import open_text
+from gradloc._datafiles.rows import DataError, Reader, Rows, cell, has_column
+from gradloc._datafiles.text_files import open_text
 
 _BLOCK = 1 << 20
 # Nearer than this to the end of a block, a number or a word such as `-Infinity` may have been cut short.

@@ -10,8 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from gradloc._tools.data.rows import DataError, Reader, Rows, has_column, plain_name
-from gradloc._tools.data.text_files import open_text
+from gradloc._datafiles.rows import DataError, Reader, Rows, has_column, plain_name
+from gradloc._datafiles.text_files import open_text
 
 # A title and notes may stand above the header.
 _HEADER_WITHIN = 30

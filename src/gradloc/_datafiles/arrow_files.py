@@ -8,7 +8,7 @@ import numpy
 import pyarrow
 from pyarrow import parquet
 
-from gradloc._tools.data.rows import DataError, Rows
+from gradloc._datafiles.rows import DataError, Rows
 
 BATCH = 256
 _NARROW = {pyarrow.float16(): numpy.float16, pyarrow.float32(): numpy.float32}

@@ -12,10 +12,10 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from gradloc._tools.data import arrow_files, spreadsheets
-from gradloc._tools.data.json_files import JsonFile
-from gradloc._tools.data.rows import DataError, Reader, Rows, Source
-from gradloc._tools.data.text_files import open_text
+from gradloc._datafiles import arrow_files, spreadsheets
+from gradloc._datafiles.json_files import JsonFile
+from gradloc._datafiles.rows import DataError, Reader, Rows, Source
+from gradloc._datafiles.text_files import open_text
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_NAME = re.compile(r"\.(jsonl?|ndjson|parquet|csv|tsv|txt|xlsx?|gz|zip|zst)$", re.IGNORECASE)
