@@ -46,11 +46,15 @@ class BuiltInTarget:
         halves = [torch.tensor([_coin(f"{salt} {each}") for each in table.groups])[:, None] for table in tables]
         masks = [half & (table.weights > 0) for table, half in zip(tables, halves, strict=True)]
         traits = [finite(self.trait(table)) * mask for table, mask in zip(tables, masks, strict=True)]
-        own = [sum(float(each.sum()) for each in tensors) for tensors in (traits, masks)]
-        total, count = add(ranks.exchange_by_data_rank(own))
-        count, replays = max(count, 1), []
+        # Any centre gives the same gradient on average. The least noisy one weighs each token by the square of
+        # its own gradient, which is about 1 - p. The plain mean would be that of the sure tokens, which have none.
+        noises = [finite(table.log_probs).expm1().square() * mask for table, mask in zip(tables, masks, strict=True)]
+        weighed = [trait * noise for trait, noise in zip(traits, noises, strict=True)]
+        own = [sum(float(each.sum()) for each in tensors) for tensors in (weighed, noises, masks)]
+        total, noise, count = add(ranks.exchange_by_data_rank(own))
+        centre, count, replays = total / (noise or 1), max(count, 1), []
         for table, half, mask, trait in zip(tables, halves, masks, traits, strict=True):
-            cotangent = (total / count - trait) * mask * scale * backend.topology.data_size / count
+            cotangent = (centre - trait) * mask * scale * backend.topology.data_size / count
             recorded, table.live = table.recorded, table.live & ~half
             others = [None if each is None else torch.zeros_like(each) for each in recorded.cotangents[1:]]
             replays.append(Replay(recorded, [cotangent.to(recorded.log_probs), *others]))
