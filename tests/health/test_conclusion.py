@@ -23,7 +23,10 @@ def conclusions(steps, updates=2, *, diagnosis=None, first=1):
             global_step=number,
             metrics={f"gradloc/{name}": value for name, value in metrics.items()},
             warnings=[],
-            steps=[OptimizerStep(0, index, 1.0, None, False, *action or ["none"], None) for index in range(updates)],
+            steps=[
+                OptimizerStep(0, index, 1.0, None, action == ["stopped"], *action or ["none"], None)
+                for index in range(updates)
+            ],
         )
         found.append(diagnosis.observe(line))
     return found

@@ -232,7 +232,7 @@ class Sweep:
         """Midway between the two sides lies the recorded value, unless noise or bending has moved them off it.
 
         Noise of the size s moves the middle by s sqrt(3/2), and half the difference by s sqrt(1/2). So the middles
-        measure the error, at no further pass. For bending they give about its size too: `make bench PART=accuracy`.
+        measure the error, at no further pass. For bending they give about its size too, as a test checks.
         """
         shares, auxiliary = self._shares(sides[0], sides[1], unit)
         sums, middles = [auxiliary, 0.0, 0.0, 0.0], [torch.zeros(0, dtype=torch.float64)]
