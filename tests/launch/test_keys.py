@@ -24,7 +24,8 @@ def test_every_setting_has_a_place_that_the_actor_reads(config_of):
     assert [OmegaConf.select(config, keys.PLACES[name]) for name in NAMES] == ["marked"] * len(NAMES)
     with pytest.raises(ValueError) as refusal:
         read_settings(actor)
-    assert all(f"{name}='marked'" in str(refusal.value) for name in set(NAMES) - {"bisect_dump_dir", "ignore"})
+    texts = {"bisect_dump_dir", "blame_wanted", "blame_unwanted", "ignore"}
+    assert {name for name in NAMES if f"{name}='marked'" not in str(refusal.value)} == texts
     assert "ignore: 'marked' is no cause" in str(refusal.value)
 
 
