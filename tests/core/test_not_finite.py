@@ -123,15 +123,17 @@ def test_all_ranks_agree_when_one_shard_is_bad_and_either_rank_cannot_measure(ra
 
 @contextlib.contextmanager
 def no_more_memory():
-    """A real limit on the address space. What the allocator has to spare is used up too, in blocks of 256 kB."""
+    """A real limit on the address space. What the allocator has to spare is used up too, down to what earlier tests left."""
     limits, hoard = resource.getrlimit(resource.RLIMIT_AS), []
     size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (size + 2**26, limits[1]))
     try:
-        with contextlib.suppress(RuntimeError, MemoryError):
-            while True:
-                hoard.append(torch.empty(2**18, dtype=torch.uint8))
-        del hoard[-8:]
+        spared = [torch.empty(2**18, dtype=torch.uint8) for _ in range(8)]
+        for block in (2**18, 2**14):
+            with contextlib.suppress(RuntimeError, MemoryError):
+                while True:
+                    hoard.append(torch.empty(block, dtype=torch.uint8))
+        spared.clear()
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)

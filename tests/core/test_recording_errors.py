@@ -57,7 +57,7 @@ def failing(target):
         "routers.compact",
         "routes._margins",
         "torch_backend.places_of",
-        "torch_backend.weakref",
+        "torch_pass.weakref",
         "recorded.position_norms",
     ],
 )

@@ -32,7 +32,7 @@ def test_verl_among_colours_prefixes_and_bars(tmp_path, form, end):
     lines = (noise + verl_line(step, form=form)[:-1] + end for step in range(1, 6))
     log = read(tmp_path, f"{RAY}Total training steps: 90\n" + "".join(lines))
     assert (series(log), log.host, log.planned_steps) == (rewards(range(1, 6)), "verl", 90)
-    assert "timing_s/step" in log.unknown_columns
+    assert log.unknown_columns == ["training/global_step"]
 
 
 def test_a_rate_that_is_rounded_away_is_not_zero(tmp_path):
