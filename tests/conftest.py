@@ -24,6 +24,14 @@ if importlib.metadata.version("verl") == PINNED_VERSION:
 os.environ["PYTHONPATH"] = os.pathsep.join([*_paths, *filter(None, [os.environ.get("PYTHONPATH")])])
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Ranks, the browser and the launcher's checks start other processes, which takes seconds."""
+    for item in items:
+        if {"ranks", "page", "check"} & set(item.fixturenames) or item.path.parent.name == "megatron":
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def patched_verl():
     return PATCHED

@@ -123,7 +123,7 @@ def test_all_ranks_agree_when_one_shard_is_bad_and_either_rank_cannot_measure(ra
 
 @contextlib.contextmanager
 def no_more_memory():
-    """A real limit on the address space. What the allocator has to spare is used up too, down to what earlier tests left."""
+    """A real limit on the address space. What the allocator has to spare is used up too, small gaps included."""
     limits, hoard = resource.getrlimit(resource.RLIMIT_AS), []
     size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (size + 2**26, limits[1]))
