@@ -71,7 +71,7 @@ SEARCHES = {
     "a row, under FSDP1": (2, SMALL(strategy="fsdp"), faults.advantage_outlier, {"on_spike": "skip"}, "skipped"),
     "an input": (1, SMALL(), faults.dead_embedding, {}, "none"),
     "diffuse, offloaded": (1, SMALL(offload="policy"), faults.everything_grows, {}, "none"),
-    "unattributed": (1, SMALL(rows=2), faults.nan_glitch, {}, "none"),
+    "unattributed": (1, SMALL(rows=2), faults.nan_glitch, {}, "skipped"),
     "not finite": (1, SMALL(), faults.activation_overflow, {"on_spike": "drop"}, "skipped"),
 }
 

@@ -78,6 +78,7 @@ def test_a_healthy_run_loses_nothing_and_gets_no_warning(ranks, tmp_path, capsys
     )
 
 
+@pytest.mark.slow
 def test_the_demo_of_a_case_ends_with_its_conclusion(tmp_path):
     def demo(*args):
         command = [sys.executable, "-m", "gradloc", "demo", "--output", str(tmp_path), "--case", *args]

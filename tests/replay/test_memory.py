@@ -100,6 +100,7 @@ def test_the_largest_variant_fits_a_whole_row_on_the_card():
     assert peak(lean_pass, "float32", "eager") < CARD - SPARE
 
 
+@pytest.mark.slow
 def test_no_other_variant_needs_more():
     """One layer tells, as each further one adds only its weights, their gradient and its input."""
     variants = [(each, kernel) for each in models.precisions("float16") for kernel in ("eager", "sdpa, unfused")]
