@@ -15,8 +15,8 @@ _bystander = _configured.getChild("bystander")
 class _Logger(logging.Logger):
     """Logs as the logger `gradloc`, and obeys what is set on that. The root logger cannot silence its warnings.
 
-    Importing vLLM's server sets the root logger and its handlers to ERROR, at a time that GradLoc does not choose. So
-    the handlers are looked at for each record, and no configuration is changed.
+    Importing a rollout engine can set the root logger and its handlers to ERROR, at a time that GradLoc does not
+    choose. So the handlers are looked at for each record, and no configuration is changed.
     """
 
     def isEnabledFor(self, level: int) -> bool:

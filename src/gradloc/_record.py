@@ -413,7 +413,7 @@ class ProfileSummary:
 class Setup:
     """How a run is set up, as far as advice depends on it."""
 
-    host: str = ""  # patched-verl, verl, trl or ms-swift; empty for a loop of the user's own
+    host: str = ""  # the trainer's key in hosts/_known.py; empty for a loop of the user's own
     settings: dict[str, Any] | None = None  # GradLoc's; None if it was not in the run
     config: dict[str, Any] = field(default_factory=dict)  # the host's values in force, by key
     configured_rates: list[float] = field(default_factory=list)  # the peak learning rate of each parameter group

@@ -35,7 +35,7 @@ def take_in(run: Run, row: Row) -> None:
         values[WATCHED] = 1
         if steps and all(each.epoch for each in steps):  # each epoch is a global step, and repeats the same rewards
             values.pop("reward", None)
-        # verl logs a score after one step, and GradLoc gets it with the next. Both logs together have it twice.
+        # A host may log a score after one step, and give it to GradLoc with the next. Both logs then have it.
         last = run["validation"]
         if (
             last.row == run.row
@@ -88,7 +88,7 @@ def _own_updates(run: Run, steps: Sequence[OptimizerStep]) -> None:
 
 
 def _logged_updates(run: Run, values: Mapping[str, float]) -> None:
-    """A metric that has been NaN from the start may just not be in use, as TRL's KL divergence often is."""
+    """A metric that has been NaN from the start may just not be in use, as a KL divergence often is."""
     broken = any(not math.isfinite(values.get(name, 0)) and name in run.series for name in _BREAKS)
     if not (broken or "grad_norm" in values or "loss" in values):
         return

@@ -10,7 +10,7 @@ class Rotation:
 
     Attributes:
         every: the steps from one save to the next; None if that is not known.
-        spares_earlier: it deletes only what it has saved since its last start, as verl does.
+        spares_earlier: it deletes only what it has saved since its last start.
     """
 
     setting: str

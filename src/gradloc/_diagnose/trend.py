@@ -29,7 +29,7 @@ _CHOICE_ERRORS = 2  # the highest window is that whose mean is highest after thi
 _FEWEST_PROMPTS = 30  # in a usual validation set: a year of AIME
 _DROP_ERRORS = 3.5  # chance gives a drop of so many standard errors in about 1 of 4,000 scores
 _PERCENT = 100
-_PRINTED = 0.0005  # verl prints three decimals
+_PRINTED = 0.0005  # a console log may print only three decimals
 
 
 class Window(NamedTuple):

@@ -20,8 +20,8 @@ _SOURCES = {
     ARRIVED: "reward_part",
 }
 _HOW_TO_LOG_PARTS = (
-    "each reward function's score: return them beside verl's `score`, pass `reward_parts` in a loop of your own, or "
-    "name their columns with --metric reward_part/NAME=COLUMN"
+    "each reward function's score: return them in a dict beside `score`, pass `reward_parts` in a loop of your own, "
+    "or name their columns with --metric reward_part/NAME=COLUMN"
 )
 
 

@@ -148,7 +148,7 @@ def _named(metrics: Metrics) -> Metrics:
 def _fit(group: Group, slot: int) -> tuple[float, float]:
     """The part that goes best with the advantages decides a group, and of equally good ones the largest.
 
-    A correlation needs no weights, which verl's reward fields lack.
+    A correlation needs no weights, which not every host gives.
     """
     total, squares, by_score = group.parts[3 * slot : 3 * slot + 3]
     return round(group.correlation(total, squares, by_score), 6), group.covariance(total, by_score)

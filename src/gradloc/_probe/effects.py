@@ -143,7 +143,7 @@ def _parts(rows: Sequence[_Row]) -> list[LabelEffect]:
         table = torch.tensor(values, dtype=torch.float64)
         centred.append(table - table.mean(dim=0))
     rewards, parts = torch.cat(centred)[:, 1], torch.cat(centred)[:, 2:]
-    # verl's reward fields come without their weights.
+    # Not every host gives the parts' weights.
     weights = 1 + torch.linalg.pinv(parts) @ (rewards - parts.sum(dim=1))
     if not (parts @ weights - rewards).norm() <= _UNEXPLAINED * rewards.norm():
         return []

@@ -41,12 +41,12 @@ class Watcher:
     ) -> None:
         if settings.use_configured_lr:
             raise ValueError(
-                "use_configured_lr is for verl and TRL, since a Watcher does not have your optimizer. Leave it out, "
+                "use_configured_lr does not work with a Watcher, which does not have your optimizer. Leave it out, "
                 "and set the learning rate after you have loaded the optimizer and its scheduler."
             )
         if settings.blame_wanted or settings.blame_unwanted:
             raise ValueError(
-                "blame_wanted and blame_unwanted are for verl and TRL, since a Watcher cannot call your model by "
+                "blame_wanted and blame_unwanted do not work with a Watcher, which cannot call your model by "
                 "itself. Leave them out, and give add_target a function that scores those responses."
             )
         backend = TorchBackend(model, sequence_group, finds_bypasses=settings.on_spike == "drop")
