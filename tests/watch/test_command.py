@@ -57,7 +57,9 @@ def collapse(path, steps=60):
 
 
 def start(*arguments, **options):
-    return subprocess.Popen([sys.executable, "-m", "gradloc", "watch", *map(str, arguments), "--every=0.05"], **options)
+    """The watch hears Ctrl-C even if the tests are a background job, which ignores it."""
+    command = [sys.executable, "-m", "gradloc", "watch", *map(str, arguments), "--every=0.05"]
+    return subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options)
 
 
 def test_a_service_that_is_down_ends_nothing_and_gets_its_message_later(serve, tmp_path):
@@ -67,9 +69,10 @@ def test_a_service_that_is_down_ends_nothing_and_gets_its_message_later(serve, t
             service.refused.get(timeout=60)
             service.status = 200
             message = service.taken.get(timeout=60)
-        finally:
             watch.send_signal(signal.SIGINT)
-        printed, _ = watch.communicate(timeout=60)
+            printed, _ = watch.communicate(timeout=60)
+        finally:
+            watch.kill()
     assert message["title"] == "GradLoc: The run has failed since step 50 (unknown)" and message["type"] == "failure"
     assert "the reward fell from 0.81 to 0.11" in message["message"] and "What to do" in message["message"]
     assert watch.returncode == 0 and printed.count("could not be sent") == printed.count("The run has failed") == 1
