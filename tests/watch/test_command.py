@@ -12,6 +12,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import apprise.decorators
 import pytest
 
 from gradloc._cli import main
@@ -116,6 +117,19 @@ def test_each_service_gets_the_latest_once_and_nothing_logs_its_address(serve, c
     titles = [[each["title"] for each in service.taken.queue] for service in (up, down)]
     assert titles == [["GradLoc: at risk", "GradLoc: failed"], ["GradLoc: failed"]]
     assert len(notifier.down) == 1 and "127.0.0.1" not in caplog.text and SECRET not in caplog.text
+
+
+def test_a_ctrl_c_that_lands_in_a_finalizer_of_apprises_is_not_lost():
+    class Interrupted:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    @apprise.decorators.notify(on="interrupted")
+    def service(*_, **__):
+        Interrupted()
+
+    with pytest.raises(KeyboardInterrupt):
+        Notifier(["interrupted://"]).send([message("failed")])
 
 
 def test_a_models_text_calls_nobody_and_links_nothing_and_a_setting_can_still_be_pasted(serve):

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -82,9 +83,17 @@ def _inert(text: str) -> str:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Apprise and the libraries under it log parts of an address."""
+    """Apprise and the libraries under it log parts of an address.
+
+    Python prints and drops what is raised in one of their finalizers, so a Ctrl-C that lands there is raised again.
+    """
+    dropped: list[type[BaseException]] = []
     logging.disable()
+    hook, sys.unraisablehook = sys.unraisablehook, lambda lost: dropped.append(lost.exc_type)
     try:
         yield
     finally:
+        sys.unraisablehook = hook
         logging.disable(logging.NOTSET)
+    if KeyboardInterrupt in dropped:
+        raise KeyboardInterrupt
