@@ -26,7 +26,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradloc._backends.generators import generator_types
-from gradloc._backends.slots import Slot
+from gradloc._backends.slots import Slot, read
 
 # Their code keeps no state of a user's. Only what a user has put into their objects is followed.
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy"} - {"__main__"}
@@ -54,18 +54,20 @@ class Reach:
         numpy = sys.modules.get("numpy")
         self._number_types = (float, numpy.ndarray, numpy.floating) if numpy else (float,)
         self._generator_types, self._codes = generator_types(), list[CodeType]()
+        self._kept_types = (*self._number_types, *self._generator_types, Tensor)
         self._names, self._seen = set(_IMPLIED), dict[int, Any]()
         self._unread: dict[str, list[Any]] = {}  # by a name that no code has said yet, the places that have it
-        self._data = deque[Slot]()
+        self._globals_read: dict[int, set[str]] = {}  # by the identity of a module's globals
+        self._data = deque[tuple[Any, Any]]()
         global_hooks = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
         self._waiting = deque([*roots, *global_hooks])
         self._walk(_MOST_OBJECTS)
         most = len(self._seen) + _MOST_DATA
         for _ in range(_MOST_DATA):
             if self._data:
-                self._note(self._data.popleft())
+                self._note(*self._data.popleft())
                 self._walk(most)
-        del self._seen, self._unread, self._waiting, self._data
+        del self._seen, self._unread, self._globals_read, self._waiting, self._data
 
     @property
     def leaves(self) -> list[Tensor]:
@@ -78,33 +80,35 @@ class Reach:
         return {name for code in self._codes for name in _assigned_in(code)}
 
     def _walk(self, most: int) -> None:
-        while self._waiting and len(self._seen) < most:
-            each = self._waiting.popleft()
-            if type(each) not in _PLAIN and id(each) not in self._seen:
-                self._seen[id(each)] = each
+        waiting, seen = self._waiting, self._seen
+        while waiting and len(seen) < most:
+            each = waiting.popleft()
+            if id(each) not in seen and type(each) not in _PLAIN:
+                seen[id(each)] = each
                 self._visit(each)
 
     def _visit(self, each: Any) -> None:
         kind, follow = type(each), self._waiting.extend  # `isinstance` would run a proxy's own code
-        if issubclass(kind, Tensor):
+        if kind is FunctionType:
+            follow((each.__defaults__, each.__kwdefaults__, vars(each).get("__wrapped__")))
+            if each.__closure__:
+                for cell, name in _closure(each):
+                    self._note(cell, name)
+            self._visit_code(each.__code__, each.__globals__)
+        elif issubclass(kind, Tensor):
             if not issubclass(kind, nn.UninitializedParameter | nn.UninitializedBuffer):
                 self.tensors.append(each)
                 for table in (each._backward_hooks, each._post_accumulate_grad_hooks):
                     follow((table or {}).values())
         elif issubclass(kind, self._generator_types):
             self.generators.append(each)
-        elif kind is FunctionType:
-            follow((each.__defaults__, each.__kwdefaults__, vars(each).get("__wrapped__")))
-            for slot in _closure(each):
-                self._note(slot)
-            self._visit_code(each.__code__, each.__globals__)
         elif kind is GeneratorType:
             if (frame := each.gi_frame) is not None:
                 follow(list(frame.f_locals.values()))
                 self._visit_code(frame.f_code, frame.f_globals)
         elif kind is MethodType:
             follow((each.__func__, each.__self__))
-        elif issubclass(kind, BuiltinMethodType | MethodWrapperType):
+        elif issubclass(kind, (BuiltinMethodType, MethodWrapperType)):
             follow([each.__self__])
         elif issubclass(kind, partial):
             follow((each.func, each.args, each.keywords))
@@ -124,11 +128,15 @@ class Reach:
         if _is_library(its_globals.get("__name__")):
             return
         self._codes.append(code)
-        names = set(_names_in(code))
-        self._names |= names
-        for name in names:
-            for place in (*self._unread.pop(name, ()), *[its_globals] * (name in its_globals)):
-                self._note(Slot(place, name))
+        names = _names_in(code)
+        for name in names - self._names:
+            self._names.add(name)
+            for place in self._unread.pop(name, ()):
+                self._note(place, name)
+        done = self._globals_read.setdefault(id(its_globals), set())
+        for name in (dict.keys(its_globals) & names) - done:
+            done.add(name)
+            self._note(its_globals, name)
 
     def _visit_object(self, each: Any) -> None:
         kind = type(each)
@@ -154,27 +162,27 @@ class Reach:
     def _open_container(self, container: Any, keys: Collection[Any]) -> None:
         if len(keys) <= _SHORT:
             for key in keys:
-                self._note(Slot(container, key))
+                self._note(container, key)
         elif len(self._data) < _MOST_DATA:
-            self._data.extend(Slot(container, key) for key in keys)
+            self._data.extend((container, key) for key in keys)
 
     def _open(self, place: Any, names: Iterable[str]) -> None:
         for name in list(names):
             if name in self._names:
-                self._note(Slot(place, name))
+                self._note(place, name)
             else:
                 self._unread.setdefault(name, []).append(place)
 
-    def _note(self, slot: Slot) -> None:
-        kind = type(value := slot.read())
-        if issubclass(kind, self._number_types):
-            self.number_slots.append(slot)
-        elif kind not in _PLAIN:
+    def _note(self, place: Any, key: Any) -> None:
+        if (kind := type(value := read(place, key))) in _PLAIN and kind is not float:
+            return
+        if not issubclass(kind, self._kept_types):
             self._waiting.append(value)
-            if issubclass(kind, Tensor):
-                self.tensor_slots.append(slot)
-            elif issubclass(kind, self._generator_types):
-                self.generator_slots.append(slot)
+        elif issubclass(kind, self._number_types):
+            self.number_slots.append(Slot(place, key))
+        else:
+            self._waiting.append(value)
+            (self.tensor_slots if issubclass(kind, Tensor) else self.generator_slots).append(Slot(place, key))
 
 
 def bound_to(function: Any) -> list[Any]:
@@ -182,12 +190,12 @@ def bound_to(function: Any) -> list[Any]:
     if isinstance(function, partial):
         return [*function.args, *function.keywords.values(), *bound_to(function.func)]
     if isinstance(function, FunctionType):
-        return [*(function.__defaults__ or ()), *(slot.read() for slot in _closure(function))]
+        return [*(function.__defaults__ or ()), *(read(*each) for each in _closure(function))]
     return []
 
 
-def _closure(function: FunctionType) -> Iterator[Slot]:
-    return map(Slot, function.__closure__ or (), function.__code__.co_freevars)
+def _closure(function: FunctionType) -> Iterator[tuple[Any, str]]:
+    return zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
 
 
 def _is_library(module: object) -> bool:
@@ -203,13 +211,14 @@ def _attributes(each: Any) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _names_in(code: CodeType) -> set[str]:
+    names = set(code.co_names)
     for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-        elif isinstance(constant, str):  # as in `getattr(self, "rng")`
-            yield constant
+        if type(constant) is str:  # as in `getattr(self, "rng")`
+            names.add(constant)
+        elif type(constant) is CodeType:
+            names |= _names_in(constant)
+    return names
 
 
 def _assigned_in(code: CodeType) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """The places in which Python keeps a value: an entry, an item, an attribute or a closure's variable."""
 
-from contextlib import suppress
 from types import CellType
 from typing import Any, NamedTuple
 
@@ -13,16 +12,7 @@ class Slot(NamedTuple):
 
     def read(self) -> Any:
         """None if it is empty."""
-        place, kind = self.place, type(self.place)
-        with suppress(LookupError, AttributeError, ValueError):
-            if issubclass(kind, dict):
-                return dict.get(place, self.key)
-            if issubclass(kind, list):
-                return list.__getitem__(place, self.key)
-            if kind is CellType:
-                return place.cell_contents
-            return vars(place)[self.key] if issubclass(kind, type) else object.__getattribute__(place, self.key)
-        return None
+        return read(self.place, self.key)
 
     def write(self, value: Any) -> None:
         place, kind = self.place, type(self.place)
@@ -36,3 +26,18 @@ class Slot(NamedTuple):
             type.__setattr__(place, self.key, value)
         else:
             object.__setattr__(place, self.key, value)
+
+
+def read(place: Any, key: Any) -> Any:
+    """What `Slot(place, key)` holds. A walk reads far more places than it keeps."""
+    kind = type(place)
+    try:
+        if issubclass(kind, dict):
+            return dict.get(place, key)
+        if issubclass(kind, list):
+            return list.__getitem__(place, key)
+        if kind is CellType:
+            return place.cell_contents
+        return vars(place)[key] if issubclass(kind, type) else object.__getattribute__(place, key)
+    except (LookupError, AttributeError, ValueError):
+        return None
