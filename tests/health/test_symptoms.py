@@ -98,6 +98,24 @@ def test_one_or_two_bad_batches_are_no_fall():
         assert not alarms(diagnosed(around([0.8] * 20 + [0.1] * count + [0.8] * 20)))
 
 
+def failed_at(rewards):
+    """In a run that has a cause from its start."""
+    found = diagnosed([each | {"masked_share": 0.95, "equal_reward_share": 0.0} for each in rewards])
+    assert found.conclusion.cause == "masked_responses"
+    return next((turn.step for turn in found.history if turn.state == "failed"), None)
+
+
+@pytest.mark.parametrize("prompts", [1, 2, 4, 8])
+def test_a_lucky_first_batch_does_not_make_a_failure_of_a_run_at_risk(prompts):
+    runs = [batches([0.5] * 10, seed, prompts=prompts) for seed in range(100)]
+    assert sum(failed_at(each) is not None for each in runs) <= 3
+
+
+def test_a_run_that_its_first_update_has_ruined_has_failed():
+    steps = [failed_at(batches([0.6] + [0.05] * 9, seed)) for seed in range(20)]
+    assert sum(step is not None for step in steps) >= 18
+
+
 @pytest.mark.parametrize("length", [4, 6])
 def test_a_dip_is_over_three_steps_after_it_has_passed_and_stays_listed(length):
     found = diagnosed(around([0.9] * 20 + [0.3] * length + [0.9] * 30))

@@ -1,6 +1,9 @@
 """What the reward says of a run: how large a change counts, whether it has risen, and whether the task is solved."""
 
 import math
+from collections.abc import Iterator
+from itertools import pairwise
+from statistics import fmean
 from typing import NamedTuple
 
 from gradloc._diagnose.run import Run
@@ -117,15 +120,28 @@ def least_fall(run: Run, metric: str, before: float) -> float:
     return max(undone, _LEAST_FALL * (pooled or 2 * run.curves[metric].trend.noise), _ROUNDING * abs(before))
 
 
+def _first_and_later(run: Run) -> Iterator[tuple[list[float], list[float]]]:
+    """A young run's first reward or two, and the later ones, if those have all been far lower."""
+    rewards, deviations = run["reward"].values, run["reward_std"].first
+    if deviations and run.curves["reward"].trend.count <= PATIENCE:
+        for count in range(SHORTEST - 1, 0, -1):
+            first, later = rewards[:count], rewards[count:]
+            if len(later) > 1 and min(first) - max(later) > _LEAST_FALL * deviations[0] > 0:
+                yield first, later
+
+
+def started_higher(run: Run) -> bool:
+    """Whether a young run looks fallen. Small batches often do by chance, so this only backs other evidence."""
+    return any(_first_and_later(run))
+
+
 def fell_at_once(run: Run) -> tuple[int, float, float] | None:
-    """For a run whose rewards have all been far lower since its first batch or two: that step, and both levels."""
-    rewards, deviations = run["reward"], run["reward_std"].first
-    if not deviations or run.curves["reward"].trend.count > PATIENCE:
-        return None
-    for count in range(SHORTEST - 1, 0, -1):
-        first, later = rewards.values[:count], rewards.values[count:]
-        if len(later) > 1 and min(first) - max(later) > _LEAST_FALL * deviations[0] > 0:
-            return rewards.steps[count], sum(first) / count, sum(later) / len(later)
+    """For a run whose rewards have surely been far lower since its first batch or two: that step, and both levels."""
+    for first, later in _first_and_later(run):
+        noise = fmean(abs(one - other) for level in (first, later) for one, other in pairwise(level))
+        error = run.curves["reward"].trend.error(noise, 1 / (1 / len(first) + 1 / len(later)))
+        if len(later) >= SHORTEST and fmean(first) - fmean(later) > _SHOWN * error:
+            return run["reward"].steps[len(first)], fmean(first), fmean(later)
     return None
 
 

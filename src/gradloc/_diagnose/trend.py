@@ -113,13 +113,14 @@ class Trend:
 
         The highest of n means of pure noise lies about sqrt(2 log n) standard errors up, and a run has many windows.
         """
-        return self._errors(window.size) * self._error(max(noise, window.noise), window.size)
+        return self._errors(window.size) * self.error(max(noise, window.noise), window.size)
 
     def _errors(self, size: int) -> float:
         square = 2 * math.log(math.e * self.count / size)
         return math.sqrt(square) + _CAUTION + _SKEW * (square - 1) / (6 * math.sqrt(size))  # by Cornish and Fisher
 
-    def _error(self, noise: float, size: float) -> float:
+    def error(self, noise: float, size: float) -> float:
+        """The standard error of a mean of that many values, with an allowance for a noise that is only estimated."""
         return noise * (1 + _FEW_VALUES / self.count) / math.sqrt(size)
 
     def left_behind(self, now: Window, sign: int, least: float) -> Window | None:
@@ -144,7 +145,7 @@ class Trend:
         values = self._noises[0].values
         if len(set(values)) * SHORTEST > len(values):
             return False
-        errors = sum(self._errors(each.size) * self._error(1, each.size) for each in (earlier, now))
+        errors = sum(self._errors(each.size) * self.error(1, each.size) for each in (earlier, now))
         return errors * math.sqrt(2 / 6 / (self.count - 2)) > 1
 
     def dropped(self, start: int, step: int) -> tuple[Window, Window] | None:
@@ -186,7 +187,7 @@ class Trend:
                 if start.end < now.start:
                     size = 1 / (1 / start.size + 1 / now.size)
                     pooled = (start.size * start.noise**2 + now.size * now.noise**2) / (start.size + now.size)
-                    yield start, now, self._error(math.sqrt(pooled), size)
+                    yield start, now, self.error(math.sqrt(pooled), size)
 
     def level(self, since: float = -math.inf) -> float:
         """The present level: the mean of the longest window from `since` on that no shorter one contradicts."""

@@ -35,7 +35,7 @@ def step_size(run: Run) -> Found:
     moves = series.values
     if max(moves[-_MOVES:], default=0) < too_far:
         return None
-    fell = run.fell or progress.fell_at_once(run) is not None
+    fell = run.fell or progress.started_higher(run)
     if (level := _level(moves, fell=fell)) < too_far:
         return None
     # A run moves as it learns, and Adam's first steps are its longest. But such moves let up: where they never do, the
