@@ -98,6 +98,12 @@ def test_one_or_two_bad_batches_are_no_fall():
         assert not alarms(diagnosed(around([0.8] * 20 + [0.1] * count + [0.8] * 20)))
 
 
+@pytest.mark.parametrize("rows", range(8, 44))
+def test_a_collapse_to_where_a_short_log_began_is_found_at_its_third_value(rows):
+    rise = ramp(0, 0.9, rows // 2) + [0.9] * (rows - rows // 2)
+    assert alarms(diagnosed(around(rise + [0.1] * 10, 0.01, seed=rows), every=10))[0] == 10 * (rows + 3)
+
+
 def failed_at(rewards):
     """In a run that has a cause from its start."""
     found = diagnosed([each | {"masked_share": 0.95, "equal_reward_share": 0.0} for each in rewards])

@@ -27,7 +27,7 @@ class Noise:
         del values[:-_VALUES]
         values = _without_outliers(values)
         squares = sorted([(a - 2 * b + c) ** 2 for a, b, c in zip(values, values[1:], values[2:], strict=False)])
-        kept = squares[: len(squares) - min(_SPAN, (len(squares) + 1) // 2)]
+        kept = squares[:-_SPAN]
         self.deviation = math.sqrt(sum(kept) / len(kept) / (1 + 2**2 + 1)) if kept else 0.0
 
     def state(self) -> list[Any]:

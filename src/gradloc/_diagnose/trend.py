@@ -10,6 +10,7 @@ state do not grow with the run.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 from gradloc._diagnose.noise import Noise
@@ -133,7 +134,7 @@ class Trend:
                 excess = change - self.margin(earlier, now.noise) - self.margin(now, earlier.noise)
                 if excess > most:
                     found, most = earlier, excess
-        if found is None or (now.size == SHORTEST and self._has_been(now.mean, sign)) or self._by_chance(found, now):
+        if found is None or (now.size == SHORTEST and self._has_been(found, now)) or self._by_chance(found, now):
             return None
         return found
 
@@ -166,9 +167,13 @@ class Trend:
             (best, Window(step, step, 1, last, self.noise)) if best.mean - last > max(by_sampling, by_noise) else None
         )
 
-    def _has_been(self, level: float, sign: int) -> bool:
-        """Whether single values went that far a while ago. Three such in a row can then be chance."""
-        return any(sign * (value - level) >= 0 for value in self._noises[0].values[:-_FEW_VALUES])
+    def _has_been(self, earlier: Window, now: Window) -> bool:
+        """Whether single values strayed that far a while ago. Three such in a row can then be chance.
+
+        Those from which the series first came to its earlier level did not stray from it.
+        """
+        parts = [(each - earlier.mean) / (now.mean - earlier.mean) for each in self._noises[0].values[:-_FEW_VALUES]]
+        return any(part >= 1 for part in dropwhile(lambda part: part > 1 / 2, parts))
 
     def gains(self, first_value: float | None = None) -> Iterator[tuple[Window, Window, float]]:
         """The start against the present, each over long windows: both, and the standard error of their difference.
