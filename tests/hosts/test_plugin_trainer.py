@@ -36,10 +36,14 @@ def test_the_trainer_finds_the_token_and_stops_with_a_checkpoint(tmp_path):
 
 
 def test_a_failed_run_is_stopped_and_its_last_good_checkpoint_outlives_that(tmp_path):
-    """The reward is planted to fall at step 13. One more save would delete the checkpoint of step 12."""
+    """The reward is planted to fall at step 13. One more save would delete the checkpoint of step 12.
+
+    The canned log-probs are not the model's. Unless that is accepted, the run is in trouble from its first step.
+    """
     overrides = f"""
         data.train_batch_size=2 {ACTOR}.ppo_mini_batch_size=2 trainer.n_gpus_per_node=1 trainer.total_training_steps=60
         trainer.logger=[console] trainer.save_freq=12 trainer.max_actor_ckpt_to_keep=2 ++{ACTOR}.gradloc.on_failure=stop
+        ++{ACTOR}.gradloc.ignore=[temperature_mismatch]
     """
     prompts = [f"p{index}" for index in range(120)]
     log = launch(tmp_path, "verl.trainer.main_ppo", prompts, overrides, lambda index: 0.9 if index < 24 else 0.1)

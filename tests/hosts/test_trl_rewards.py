@@ -1,4 +1,4 @@
-"""GradLoc's rewards against TRL's own advantages and logs. `make test-hosts` runs this on the oldest TRL too."""
+"""GradLoc's rewards against TRL's own advantages and logs."""
 
 import json
 import math
