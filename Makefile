@@ -35,8 +35,9 @@ TORCH := $(shell grep '^torch==' constraints/cpu.txt)
 OLDEST_TRL := $(shell sed -n 's/.*"trl>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 SCRIPTS := .ci/run $(wildcard *.sh)
 
-.PHONY: setup demo bench study lint check test test-main test-core test-launch test-rest test-hosts test-oldest-trl
-.PHONY: test-megatron test-megatron-patched test-megatron-plugin install-vllm test-vllm test-deepspeed
+.PHONY: setup demo bench study lint check test test-main test-core test-launch test-rest install
+.PHONY: test-hosts test-newest-hosts test-oldest-trl test-deepspeed
+.PHONY: test-megatron test-megatron-patched test-megatron-plugin test-vllm
 
 ENGINE_VENV := $(or $(if $(filter transformers,$(ENGINE)),$(VENV)),$(if $(filter vllm,$(ENGINE)),$(VLLM_VENV)),\
 	$(error there is no engine '$(ENGINE)'; give ENGINE=vllm, or leave it out))
@@ -60,7 +61,6 @@ $(VENV)/.installed $(HOSTS_VENV)/.installed: pyproject.toml
 	$(PIP) --quiet --constraint $(filter constraints/%,$^) --editable ".[$(EXTRAS)]"
 	@touch $@
 
-install-vllm: $(VLLM_VENV)/.installed
 $(VLLM_VENV)/.installed: pyproject.toml constraints/gpu.txt | $(VLLM_VENV)/bin/python
 	$(PIP) --quiet --constraint constraints/gpu.txt --editable ".[gpu]" pytest
 	@touch $@
@@ -87,8 +87,12 @@ demo: $(or $(DEMO_NEEDS_$(HOST)),setup)
 		$(if $(filter-out 0,$(TINY)),--tiny) $(if $(CASE),--case "$(CASE)") $(ARGS)
 
 # A selection of paths or names in PYTEST_ARGS runs in the first environment alone.
-# Otherwise the tests come in parts, so that `make --jobs=2` keeps two cores busy.
-test: $(if $(filter tests% -k%,$(PYTEST_ARGS)),test-main,test-core test-hosts test-launch test-rest test-megatron)
+# Otherwise the tests come in parts, which `make --jobs` runs side by side.
+test: $(if $(filter tests% -k%,$(PYTEST_ARGS)),test-main,test-hosts test-core test-rest test-megatron test-launch)
+
+# All that `make test` and `make test-vllm` need.
+install: $(VLLM_VENV)/.installed $(call ready,$(VENV)) $(addsuffix /megatron/.installed,$(VENV) $(HOSTS_VENV))
+install: $(HOSTS_VENV)/deepspeed/.installed build/trl-$(OLDEST_TRL)/.installed
 
 test-core: PATHS := tests/core
 test-launch: PATHS := tests/launch
@@ -100,7 +104,8 @@ test-main test-core test-launch test-rest: $(call ready,$(VENV))
 check: lint
 	$(BIN)/python -m pytest -m "not slow" $(PYTEST_ARGS)
 
-test-hosts: $(HOSTS_VENV)/.installed $(if $(filter tests% -k%,$(PYTEST_ARGS)),,test-oldest-trl test-deepspeed)
+test-hosts: test-newest-hosts $(if $(filter tests% -k%,$(PYTEST_ARGS)),,test-oldest-trl test-deepspeed)
+test-newest-hosts: $(HOSTS_VENV)/.installed
 	$(HOSTS_VENV)/bin/python -m pytest -o testpaths=tests/hosts $(PYTEST_ARGS)
 
 test-megatron: test-megatron-patched test-megatron-plugin

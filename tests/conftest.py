@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from gradloc._tools.patching.copy import installed_verl, patched_copy
 pytest.register_assert_rewrite("support")
 
 TESTS = Path(__file__).parent
+runpy.run_path(str(TESTS / "sitecustomize.py"))
 # Environments would replace each other's copy, and CI runs that with vLLM beside the first.
 PATCHED = TESTS.parent / "build" / ("patched-vllm" if any(importlib.metadata.distributions(name="vllm")) else "patched")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
