@@ -3,6 +3,7 @@
 import json
 import math
 import pprint
+from itertools import combinations
 
 import pytest
 from support.logs import RAY, bar, read, reward, rewards, series, trl_entry, verl_line, verl_lines
@@ -155,6 +156,17 @@ def test_trl_gets_its_steps_from_the_bar_however_that_is_printed(tmp_path, way, 
     assert series(read(tmp_path, output(1, 12, 0) + output(1, 8, 1))) == rewards(steps(1, 8), 1)
     resumed = read(tmp_path, output(1, 12, 0) + output(9, 16, 1))
     assert series(resumed) == rewards(steps(1, 8)) | rewards(steps(9, 16), 1)
+
+
+@pytest.mark.parametrize("steps", [(8, 10), (8, 10, 12), (8, 10, 11), (10, 15, 20)])
+def test_a_resumed_runs_bar_may_lag_in_any_way(tmp_path, steps):
+    for drawn in combinations(range(steps[0] - 1, steps[-1] + 1), len(steps)):
+        if all(earlier <= at <= step for earlier, at, step in zip((0, *steps), drawn, steps, strict=False)):
+            lines = (
+                f"{bar(at, 20)}\r   \r{trl_entry(step, per_epoch=20)}\n{bar(step, 20)}"
+                for at, step in zip(drawn, steps, strict=True)
+            )
+            assert series(read(tmp_path, bar(0, 20) + "".join(lines) + "\n")) == rewards(steps), drawn
 
 
 def test_trl_without_a_bar_counts_and_says_so(tmp_path):

@@ -128,8 +128,10 @@ def _by_bar(lines: list[_Line], total: int) -> list[int]:
     before = [line.before.get(total, 0) for line in lines]
     after = [max(line.after.get(total, 0), step) for line, step in zip(lines, before, strict=True)]
 
-    def evenness(steps: list[int]) -> int:
-        return sum(later % (later - step) == 0 for step, later in pairwise([0, *steps]))
+    def evenness(steps: list[int]) -> tuple[int, ...]:
+        """A gap of 1 fits any step, so then the interval that they share decides. A run's last step may lie off it."""
+        fitting = sum(later % (later - step) == 0 for step, later in pairwise([0, *steps]))
+        return (fitting, math.gcd(*steps[:2], *steps[:-1]), math.gcd(*steps)) if len(steps) > 1 else (fitting,)
 
     rising = [steps for steps in (before, after) if all(step < later for step, later in pairwise([0, *steps]))]
     return max(rising, key=evenness, default=[])
