@@ -40,18 +40,19 @@ class Collectives:
     def topology(self) -> Topology:
         return self._backend.topology
 
-    def add_up(self, values: Tensor, along: Tensor | None = None) -> list[float]:
+    def add_up(self, values: Tensor, along: Tensor | None = None, *, first: int | None = None) -> list[float]:
         """Sum, and wait for the result. The caller must make sure that every rank gets here.
 
         Args:
             along: this rank's own values, which follow the sums in the same wait, unless memory is too short for that.
+            first: read only so many of the sums, and nothing else.
         """
         if self.topology.size > 1:
             dist.all_reduce(values)
-        if along is not None:
+        if along is not None and first is None:
             with suppress(RuntimeError, MemoryError):
                 return torch.cat([values, along]).tolist()
-        return values.tolist()
+        return values[:first].tolist()
 
     def exchange(self, value: T) -> list[T]:
         """Every rank's value, in the order of the world."""

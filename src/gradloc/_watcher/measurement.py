@@ -199,7 +199,8 @@ class Meter:
                 log.once("could not compute the health metrics", reduction.health_guard.error)
 
         # Over the world: shards add up to the gradient, and data-parallel ranks' tokens to the mini-batch.
-        values = iter(self._ranks.add_up(vector, along))
+        # A rank that could not measure may be short of memory, so it reads only what decides the step.
+        values = iter(self._ranks.add_up(vector, along, first=None if error is None else len(flags) + len(squares)))
         (able, with_health, scales, norms, *granted), layers, sums, health, update, checks = (
             list(islice(values, size)) for size in self._sizes
         )
