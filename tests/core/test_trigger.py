@@ -401,8 +401,8 @@ def test_a_resumed_run_judges_as_the_whole_one_does(tmp_path):
     def run(folder, resumes):
         toy = warmed_up(folder, on_spike="skip", bisect_budget_steps=0)
         toy.run(3, gain=10)
+        toy.watcher.save(folder)
         if resumes:
-            toy.watcher.save(folder)
             with torch.random.fork_rng():
                 toy = Toy(folder, on_spike="skip", bisect_budget_steps=0)
             toy.watcher.load(folder)
