@@ -102,7 +102,7 @@ test-main test-core test-launch test-rest: $(call ready,$(VENV))
 	$(BIN)/python -m pytest $(PATHS) $(PYTEST_ARGS)
 
 check: lint
-	$(BIN)/python -m pytest -m "not slow" $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -m "not slow" --numprocesses=auto --maxprocesses=8 --dist=worksteal $(PYTEST_ARGS)
 
 test-hosts: test-newest-hosts $(if $(filter tests% -k%,$(PYTEST_ARGS)),,test-oldest-trl test-deepspeed)
 test-newest-hosts: $(HOSTS_VENV)/.installed
